@@ -1,0 +1,1 @@
+"""Dtypes, operators, index expressions, layouts and schedules: immutable values, free of xDSL."""

@@ -1,0 +1,1 @@
+"""A compiled program as plain data: where the compiler and the runtime meet."""

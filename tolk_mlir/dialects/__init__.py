@@ -1,0 +1,1 @@
+"""The xDSL dialects of each stage."""

@@ -1,0 +1,1 @@
+"""The default pipeline, and compiling a module into something callable."""

@@ -1,0 +1,1 @@
+"""The op library under every front end: promotion, broadcasting and composites."""

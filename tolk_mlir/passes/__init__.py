@@ -1,0 +1,1 @@
+"""Dialect-to-dialect passes, a folder per stage."""

@@ -1,0 +1,1 @@
+"""Devices that load and run compiled programs. Nothing here imports the compiler."""

@@ -1,0 +1,1 @@
+"""What a machine can do: vector widths, caches, limits and instruction tables."""
