@@ -1,0 +1,137 @@
+"""The part of a call that is the same on every device: check the arguments, and turn the plan into numbers.
+
+    binder = Binder(program)
+    plan = binder.bind(arrays)      # anything with a NumPy `dtype` and a `shape`
+
+Refusals are `CauseAt(PREFLIGHT, InvalidInput)`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tolk_mlir.algebra.index import Call
+from tolk_mlir.artifact.program import ROUND, Buffer, Program, Storage
+from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
+
+CACHED_PLANS = 256
+
+
+@dataclass(frozen=True)
+class Step:
+    """One round of one launch."""
+
+    launch: int
+    kernel: int
+    buffers: tuple[int, ...]
+    sizes: tuple[int, ...]
+    tasks: int
+    scratch: int
+    operations: int
+    traffic: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A program at one set of sizes. It hashes by identity, so a device can cache what it derives from one."""
+
+    symbols: dict[str, int]
+    shapes: tuple[tuple[int, ...], ...]
+    """This and the next two have an entry for each of the program's buffers."""
+    nbytes: tuple[int, ...]
+    offsets: tuple[int, ...]
+    """Where a temporary starts in the arena; 0 for any other buffer."""
+    arena: int
+    steps: tuple[Step, ...]
+    """In order, with repeats written out and without those that have no task."""
+
+
+def refuse(check: str, detail: str) -> CauseAt:
+    return CauseAt(Phase.PREFLIGHT, InvalidInput(check, detail))
+
+
+class Binder:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.inputs = tuple(b for b in program.buffers if b.storage in (Storage.INPUT, Storage.UPDATED))
+        self.updated = tuple(i for i, b in enumerate(self.inputs) if b.storage is Storage.UPDATED)
+        self._plan = lru_cache(CACHED_PLANS)(partial(_plan, program, self.inputs))
+
+    def bind(self, arrays: Sequence[Any]) -> Plan:
+        if len(arrays) != len(self.inputs):
+            raise refuse("arity", f"{self.program.name} takes {len(self.inputs)} arrays, not {len(arrays)}")
+        for buffer, array in zip(self.inputs, arrays, strict=True):
+            if array.dtype != buffer.dtype.numpy and array.dtype.newbyteorder("=") != buffer.dtype.numpy:
+                raise refuse("dtype", f"{buffer.name} must have dtype {buffer.dtype.numpy}, not {array.dtype}")
+        return self._plan(tuple(tuple(array.shape) for array in arrays))
+
+    def check_updates(self, arrays: Sequence[Any]) -> None:
+        """Refuse NumPy arrays that the program would write but cannot, or whose writes would meet."""
+        for position in self.updated:
+            array, name = arrays[position], self.inputs[position].name
+            if not isinstance(array, np.ndarray) or not array.flags.writeable:
+                raise refuse("writeable", f"{name} is written to, so it must be a writeable array")
+            for other in self.updated:
+                if other < position and np.shares_memory(array, arrays[other]):
+                    detail = f"{self.inputs[other].name} and {name} share memory, and both are written to"
+                    raise refuse("overlap", detail)
+
+
+def dense(array: npt.NDArray[Any], buffer: Buffer) -> npt.NDArray[Any]:
+    """`array` itself if it is dense, aligned and in native byte order; otherwise such a copy."""
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, buffer.dtype.numpy, order="C")
+
+
+def _bind_symbols(inputs: Sequence[Buffer], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    symbols: dict[str, int] = {}
+    for buffer, shape in zip(inputs, shapes, strict=True):
+        if len(shape) != len(buffer.shape):
+            raise refuse("shape", f"{buffer.name} must have shape {buffer.shape}, not {shape}")
+        for extent, size in zip(buffer.shape, shape, strict=True):
+            if extent.atom is not None and not isinstance(extent.atom, Call):
+                symbols.setdefault(extent.atom, size)
+    for buffer, shape in zip(inputs, shapes, strict=True):
+        if tuple(extent.evaluate(symbols) for extent in buffer.shape) != shape:
+            names = sorted({name for extent in buffer.shape for name in extent.variables})
+            given = "".join(f", with {name} = {symbols[name]}" for name in names)
+            raise refuse("shape", f"{buffer.name} must have shape {buffer.shape}{given}, not {shape}")
+    return symbols
+
+
+def _plan(program: Program, inputs: Sequence[Buffer], input_shapes: Sequence[tuple[int, ...]]) -> Plan:
+    symbols = _bind_symbols(inputs, input_shapes)
+    for requirement in program.requirements:
+        if requirement.value.evaluate(symbols) < 0:
+            given = ", ".join(f"{name} = {symbols[name]}" for name in sorted(requirement.value.variables))
+            raise refuse("requirement", f"{requirement.message} ({given})" if given else requirement.message)
+    shapes = tuple(tuple(extent.evaluate(symbols) for extent in buffer.shape) for buffer in program.buffers)
+    for buffer, shape in zip(program.buffers, shapes, strict=True):
+        if any(size < 0 for size in shape):
+            raise refuse("shape", f"{buffer.name} would have the negative shape {shape}")
+    steps = []
+    for position, launch in enumerate(program.launches):
+        kernel = program.kernels[launch.kernel]
+        for round_ in range(launch.repeat.evaluate(symbols)):
+            values = {**symbols, ROUND: round_}
+            figures = (kernel.tasks, kernel.scratch, kernel.operations, kernel.traffic)
+            sizes = tuple(values[name] for name in kernel.sizes)
+            step = Step(position, launch.kernel, launch.buffers, sizes, *(f.evaluate(values) for f in figures))
+            if step.tasks > 0:
+                steps.append(step)
+    return Plan(
+        symbols,
+        shapes,
+        tuple(math.prod(s) * b.dtype.itemsize for b, s in zip(program.buffers, shapes, strict=True)),
+        tuple(0 if buffer.offset is None else buffer.offset.evaluate(symbols) for buffer in program.buffers),
+        program.arena.evaluate(symbols),
+        tuple(steps),
+    )
