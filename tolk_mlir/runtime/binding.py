@@ -69,7 +69,9 @@ class Binder:
             raise refuse("arity", f"{self.program.name} takes {len(self.inputs)} arrays, not {len(arrays)}")
         for buffer, array in zip(self.inputs, arrays, strict=True):
             if array.dtype != buffer.dtype.numpy and array.dtype.newbyteorder("=") != buffer.dtype.numpy:
-                raise refuse("dtype", f"{buffer.name} must have dtype {buffer.dtype.numpy}, not {array.dtype}")
+                raise refuse(
+                    "dtype", f"{buffer.name} must have dtype {buffer.dtype.numpy}, not {array.dtype}"
+                )
         return self._plan(tuple(tuple(array.shape) for array in arrays))
 
     def check_updates(self, arrays: Sequence[Any]) -> None:
@@ -124,7 +126,9 @@ def _plan(program: Program, inputs: Sequence[Buffer], input_shapes: Sequence[tup
             values = {**symbols, ROUND: round_}
             figures = (kernel.tasks, kernel.scratch, kernel.operations, kernel.traffic)
             sizes = tuple(values[name] for name in kernel.sizes)
-            step = Step(position, launch.kernel, launch.buffers, sizes, *(f.evaluate(values) for f in figures))
+            step = Step(
+                position, launch.kernel, launch.buffers, sizes, *(f.evaluate(values) for f in figures)
+            )
             if step.tasks > 0:
                 steps.append(step)
     return Plan(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from tolk_mlir.support.cores import usable_cores
 from tolk_mlir.targets.description import Target
 
 _SSE = frozenset(("sse", "sse2"))
@@ -54,8 +55,6 @@ def _cache_sizes() -> dict[int, int]:
 @cache
 def host() -> Target:
     import llvmlite.binding as llvm
-
-    from tolk_mlir.settings import usable_cores
 
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     target = _describe("host", llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

@@ -1,0 +1,94 @@
+"""Constants of the `llvm` dialect: their normal form, their attributes, and arithmetic on integer ones."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, FloatAttr, IntegerAttr, TensorType, VectorType
+from xdsl.ir import Attribute
+
+from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.lowering.types import BF16, F16, F32, F64, Type
+
+Literal = Any
+"""A number, or a tuple with a number for each lane."""
+
+_FLOATS = {F16: DType.F16, BF16: DType.BF16, F32: DType.F32, F64: DType.F64}
+
+
+def normalize(type_: Type, literal: Literal) -> tuple[Literal, Hashable]:
+    """`literal` wrapped or rounded to the type, and a key that is equal only for equal bits."""
+    if isinstance(literal, tuple):
+        assert len(literal) == type_.lanes
+        lanes, keys = zip(*(normalize(type_.element, lane) for lane in literal), strict=True)
+        if len(set(keys)) > 1:
+            return lanes, keys
+        literal = lanes[0]
+    if type_.kind == "float":
+        return _round(type_, float(literal).hex())
+    half = 1 << type_.bits - 1
+    literal = (operator.index(literal) + half) % (half << 1) - half
+    return literal, (type_, literal)
+
+
+@lru_cache(4096)
+def _round(type_: Type, text: str) -> tuple[float, Hashable]:
+    number = float(_FLOATS[type_.element].scalar(float.fromhex(text)))
+    return number, (type_, number.hex())
+
+
+def constant_attribute(type_: Type, literal: Literal) -> Attribute:
+    # The text keeps 0.0 and -0.0 apart, which Python holds equal.
+    return _attribute(type_, literal, repr(literal))
+
+
+@lru_cache(4096)
+def _attribute(type_: Type, literal: Literal, _text: str) -> Attribute:
+    element: Any = type_.element.attribute
+    if type_.lanes == 1:
+        return FloatAttr(literal, element) if type_.is_float else IntegerAttr(literal, element)
+    lanes = literal if isinstance(literal, tuple) else (literal,)
+    return DenseIntOrFPElementsAttr.from_list(VectorType(element, [type_.lanes]), lanes)
+
+
+def table_attribute(type_: Type, literals: Sequence[Literal]) -> Attribute:
+    """Floats are held as their bits, which xDSL's text keeps exactly."""
+    element: Any = type_.as_integer.attribute
+    if type_.is_float:
+        literals = np.array(literals, _FLOATS[type_].numpy).view(f"i{type_.bits // 8}").tolist()
+    entries = [normalize(type_.as_integer, literal)[0] for literal in literals]
+    return DenseIntOrFPElementsAttr.from_list(TensorType(element, [len(entries)]), entries)
+
+
+_SIGNED: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "slt": operator.lt,
+    "sle": operator.le,
+    "sgt": operator.gt,
+    "sge": operator.ge,
+}
+
+
+def fold(name: str, left: Literal, right: Literal, lanes: int) -> Literal | None:
+    """An integer instruction or predicate applied to two constants, or None if we leave it to LLVM."""
+    apply = _SIGNED.get(name)
+    if apply is None:
+        return None
+    if not isinstance(left, tuple) and not isinstance(right, tuple):
+        return apply(left, right)
+    return tuple(map(apply, spread(left, lanes), spread(right, lanes)))
+
+
+def spread(literal: Literal, lanes: int) -> tuple[Any, ...]:
+    return literal if isinstance(literal, tuple) else (literal,) * lanes

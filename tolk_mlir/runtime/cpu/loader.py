@@ -1,0 +1,33 @@
+"""Loads object files into this process with LLVM's ORC linker."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tolk_mlir.outcome import BackendRejected, CauseAt, Phase, Severity
+
+_serial = itertools.count()
+
+
+@cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+def load_object(code: bytes, names: Iterable[str]) -> Any:
+    """A library that gives `library[name]`, an address, for each of `names`. The code lives as long as it does."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in names:
+        builder.export_symbol(name)
+    try:
+        return builder.link(_linker(), f"tolk{next(_serial)}")
+    except RuntimeError as error:
+        cause = BackendRejected("orc", "dlopen", Severity.COMPILER_BUG, str(error).strip())
+        raise CauseAt(Phase.BACKEND_LINK, cause) from None
