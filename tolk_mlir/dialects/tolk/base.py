@@ -1,0 +1,45 @@
+"""The base of the graph ops that have one result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from xdsl.irdl import result_def, traits_def
+from xdsl.traits import Pure
+
+from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.algebra.index import Index, Shape
+from tolk_mlir.dialects.attributes import Tensor, TensorType
+from tolk_mlir.dialects.functions import tensor_of
+from tolk_mlir.dialects.syntax import SyntaxOp, require
+
+
+def coordinate(axis: int) -> str:
+    """The name of a result's coordinate in an index expression."""
+    return f"d{axis}"
+
+
+def coordinates(rank: int) -> tuple[Index, ...]:
+    return tuple(Index.var(coordinate(axis)) for axis in range(rank))
+
+
+class GraphOp(SyntaxOp):
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+
+    @property
+    def tensor(self) -> Tensor:
+        return tensor_of(self.results[0])
+
+    def sizes(self) -> Iterable[Index]:
+        """The expressions in its properties, with the result's coordinates taken out."""
+        return ()
+
+    def at(self, value: Index, position: Iterable[Index]) -> Index:
+        """`value`, an expression in the result's coordinates, at `position`."""
+        return value.substitute({coordinate(axis): place for axis, place in enumerate(position)})
+
+    def require_result(self, dtype: DType, shape: Shape) -> None:
+        expected = Tensor(dtype, shape)
+        if self.tensor != expected:
+            require(False, f"the result is {expected}, not {self.tensor}")
