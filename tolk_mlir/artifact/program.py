@@ -11,9 +11,9 @@ A CPU kernel has the C signature
 `[begin, end)`, with `scratch` its own. Scratch, outputs and temporaries are aligned to `ALIGNMENT`; inputs and
 constants only to their element.
 
-A GPU kernel takes a pointer for each buffer, an int64 for each size, and the error pointer. It is launched as
-a one-dimensional grid of `tasks` workgroups of `threads` threads, with `scratch` bytes of dynamic shared memory.
-Every buffer is aligned to 16 bytes.
+A GPU kernel takes a pointer for each buffer, an int64 for each size, the error pointer, and then each of its
+`tensor_maps` by value. It is launched as a one-dimensional grid of `tasks` workgroups of `threads` threads, with
+`scratch` bytes of dynamic shared memory. Every buffer is aligned to 16 bytes.
 
 A kernel that meets an index out of range skips that access and sets the error word to `INDEX_ERROR`.
 """
@@ -56,6 +56,22 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """How the copy engine sees a buffer, as for `cuTensorMapEncodeTiled`. What lies outside reads as zero."""
+
+    buffer: int
+    """Its position among the kernel's buffers."""
+    itemsize: int
+    extents: tuple[Index, ...]
+    """In elements, innermost first. One that is below 1 counts as 1."""
+    strides: tuple[Index, ...]
+    """In bytes, of all but the innermost dimension, and in no particular order of size."""
+    box: tuple[int, ...]
+    swizzle: int
+    """The bytes in a swizzled row of shared memory: 32, 64 or 128."""
+
+
+@dataclass(frozen=True)
 class Kernel:
     name: str
     code: bytes
@@ -68,6 +84,7 @@ class Kernel:
     """Arithmetic operations in one launch, for reports and for judging how many threads are worth waking."""
     traffic: Index
     """Bytes that one launch must read and write."""
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 @dataclass(frozen=True)

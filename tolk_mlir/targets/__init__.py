@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
-from tolk_mlir.targets import cpu
+from tolk_mlir.targets import cpu, gpu
 from tolk_mlir.targets.description import Target
 
 __all__ = ["TARGET_NAMES", "Target", "get_target"]
 
-_DESCRIBED: dict[str, Target] = {**cpu.BASELINES}
+_DESCRIBED: dict[str, Target] = {**cpu.BASELINES, **gpu.GPUS}
 TARGET_NAMES = ("host", *_DESCRIBED)
 
 

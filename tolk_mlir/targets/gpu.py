@@ -1,0 +1,121 @@
+"""NVIDIA GPUs: their limits, and their tensor cores in order of preference."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.targets.description import Target
+
+
+@dataclass(frozen=True)
+class TensorCore:
+    """An instruction that adds the product of a `rows` x `depth` and a `depth` x `columns` matrix to a third."""
+
+    name: str
+    factor: DType
+    total: DType
+    spelling: str
+    """PTX's name for the type of the factors."""
+    warps: int
+    """How many issue it together: one for `mma.sync`, four for `wgmma`."""
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.warps
+
+    @property
+    def columns(self) -> int:
+        """The least; a `wgmma` takes any multiple up to 256."""
+        return 8
+
+    @property
+    def depth(self) -> int:
+        return 32 // self.factor.itemsize
+
+    @property
+    def rounds_factors(self) -> bool:
+        return self.spelling == "tf32"
+
+    @property
+    def transposes(self) -> bool:
+        """Whether it can read a factor whose summed dimension is not the contiguous one."""
+        return self.factor.itemsize == 2
+
+
+def _cores(family: str, warps: int) -> tuple[TensorCore, ...]:
+    types = (
+        ("f16", DType.F16, DType.F32),
+        ("bf16", DType.BF16, DType.F32),
+        ("tf32", DType.F32, DType.F32),
+        ("s8", DType.I8, DType.I32),
+        ("u8", DType.U8, DType.I32),
+    )
+    return tuple(TensorCore(f"{family}_{name}", factor, total, name, warps) for name, factor, total in types)
+
+
+_WARP_CORES = _cores("mma", 1)
+_WARPGROUP_CORES = _cores("wgmma", 4)
+TENSOR_CORES = {core.name: core for core in (*_WARPGROUP_CORES, *_WARP_CORES)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuTarget(Target):
+    capability: int
+    """80 for compute capability 8.0."""
+    tensor_cores: tuple[TensorCore, ...]
+    copy_engine: bool = False
+    """Whether it has TMA, and lets warps hand registers to one another."""
+    workgroup_memory: int
+    """The most bytes of shared memory for one workgroup."""
+    workgroup_threads: int = 1024
+    workgroup_registers: int = 1 << 16
+    thread_scratch: int = 512 << 10
+    """The most bytes that one thread can hold, in registers and local memory."""
+    workgroup_extents: tuple[int, int, int] = (1024, 1024, 64)
+    grid_extents: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
+
+
+_AMPERE = GpuTarget(
+    name="sm_80",
+    family="nvptx",
+    triple="nvptx64-nvidia-cuda",
+    cpu="sm_80",
+    features=frozenset(("ptx88",)),
+    vector_bytes=16,
+    vector_registers=255,
+    cores=108,
+    lanes=32,
+    l1_bytes=192 << 10,
+    l2_bytes=40 << 20,
+    last_cache_bytes=40 << 20,
+    capability=80,
+    tensor_cores=_WARP_CORES,
+    workgroup_memory=163 << 10,
+)
+_ADA = replace(
+    _AMPERE,
+    name="sm_89",
+    cpu="sm_89",
+    cores=128,
+    l1_bytes=128 << 10,
+    l2_bytes=72 << 20,
+    last_cache_bytes=72 << 20,
+    capability=89,
+    workgroup_memory=99 << 10,
+)
+_HOPPER = replace(
+    _AMPERE,
+    name="sm_90a",
+    cpu="sm_90a",
+    cores=132,
+    l1_bytes=256 << 10,
+    l2_bytes=50 << 20,
+    last_cache_bytes=50 << 20,
+    capability=90,
+    tensor_cores=(*_WARPGROUP_CORES, *_WARP_CORES),
+    copy_engine=True,
+    workgroup_memory=227 << 10,
+)
+
+GPUS = {target.name: target for target in (_AMPERE, _ADA, _HOPPER)}
