@@ -1,1 +1,38 @@
-"""A tensor compiler on xDSL."""
+"""A tensor compiler on xDSL.
+
+Every name is imported on first use, so that running a saved program needs neither xDSL nor the compiler.
+"""
+
+from __future__ import annotations
+
+import time
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tolk_mlir import ops, outcome, settings
+    from tolk_mlir.driver import compile, default_pipeline
+    from tolk_mlir.frontends.numpy import jit
+    from tolk_mlir.ops import nn
+
+__all__ = ["compile", "default_pipeline", "jit", "nn", "ops", "outcome", "settings"]
+
+IMPORTED_AT_NS = time.time_ns()
+"""A source file that has changed since then may not be the code that is running."""
+
+_MODULES = {"nn": "ops.nn", "ops": "ops", "outcome": "outcome", "settings": "settings"}
+_FUNCTIONS = {"compile": "driver", "default_pipeline": "driver", "jit": "frontends.numpy"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        globals()[name] = import_module(f"{__name__}.{_MODULES[name]}")
+    elif name in _FUNCTIONS:
+        globals()[name] = getattr(import_module(f"{__name__}.{_FUNCTIONS[name]}"), name)
+    else:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,8 +1,8 @@
 """Where an attempt failed, why, and whether a search may go on.
 
-Inside the compiler an expected refusal is `raise CauseAt(phase, cause, location)`. Every public entry point wraps
-its work in `public_errors()`, so that users see a `TolkError` instead. A search wraps each candidate in `protect`,
-which returns failures as values.
+Inside the compiler an expected refusal is `raise CauseAt(phase, cause, location)`. Every public entry point
+wraps its work in `public_errors()`, so that users see a `TolkError` instead. A search wraps each candidate in
+`protect`, which returns failures as values.
 """
 
 from __future__ import annotations
@@ -265,7 +265,7 @@ def raise_failure(failure: Failure) -> NoReturn:
     raise_cause(failure.phase, failure.cause)
 
 
-def _public(error: CauseAt) -> TolkError:
+def public_error(error: CauseAt) -> TolkError:
     return exception_of_cause(error.phase, error.cause, error.location).with_traceback(error.__traceback__)
 
 
@@ -275,7 +275,7 @@ def public_errors() -> Iterator[None]:
     try:
         yield
     except CauseAt as error:
-        raise _public(error) from error.__cause__
+        raise public_error(error) from error.__cause__
 
 
 @contextmanager
@@ -314,7 +314,7 @@ def protect(
         return Ok(thunk())
     except (CauseAt, TolkError) as error:
         if uncontainable(error.phase, error.cause):
-            public = _public(error) if isinstance(error, CauseAt) else error
+            public = public_error(error) if isinstance(error, CauseAt) else error
             return Fatal(public, error.phase, candidate, error.cause)
         return Classified(error.phase, error.cause)
     except BaseException as error:

@@ -1,1 +1,1 @@
-"""The in-memory and disk caches."""
+"""The caches of fused graphs and of programs, in memory and on disk."""

@@ -1,1 +1,45 @@
-"""Dialect-to-dialect passes, a folder per stage."""
+"""Dialect-to-dialect passes, a folder for each stage, and the table that finds them by name.
+
+A pass is imported when it first runs. xDSL's own passes, and those of its `xdsl.universe` plugins, are found
+too.
+"""
+
+from __future__ import annotations
+
+import difflib
+import pkgutil
+from collections.abc import Callable
+from functools import cache
+
+from xdsl.passes import ModulePass
+from xdsl.universe import Universe
+
+from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
+
+# Each line is  "pass-name": "module.under.tolk_mlir:Class".
+PASSES: dict[str, str] = {
+    # Graph.
+    # Kernel.
+    # Tile.
+    # Lowering.
+}
+
+
+@cache
+def multiverse() -> Universe:
+    return Universe.get_multiverse()
+
+
+def other_passes() -> dict[str, Callable[[], type[ModulePass]]]:
+    return multiverse().all_passes
+
+
+def get_pass(name: str) -> type[ModulePass]:
+    if name in PASSES:
+        found: type[ModulePass] = pkgutil.resolve_name(f"tolk_mlir.{PASSES[name]}")
+        return found
+    if name in other_passes():
+        return other_passes()[name]()
+    close = difflib.get_close_matches(name, [*PASSES, *other_passes()], n=1)
+    hint = f"did you mean {close[0]}?" if close else "tolk-opt --list-passes shows them all"
+    raise CauseAt(Phase.IMPORT, InvalidInput("pipeline", f"there is no pass {name!r}; {hint}"))

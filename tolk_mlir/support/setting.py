@@ -67,6 +67,8 @@ class Setting(Generic[T]):
             _check_name(key)
             self.variables = dict(self._read_variables(options.get("shared_name", False)))
             """The text and value of each variable that is set, by its suffix."""
+            self.unbound = self.resolve(None, {})[0]
+            """The host's value outside any context."""
             _DECLARED[key] = self
             _forget_shapings()
 
@@ -79,7 +81,8 @@ class Setting(Generic[T]):
     @property
     def value(self) -> T:
         """The value for the host."""
-        return self.resolve(None)[0]
+        # A jitted call reads DEBUG, so this is kept short.
+        return _current_scope().bound.get(self.key, self.unbound)  # type: ignore[no-any-return]
 
     def on_device(self, device: int | None) -> T:
         """The value for that GPU, or for the host if `device` is None."""
@@ -295,6 +298,11 @@ class Thread(threading.Thread):
         self.run = lambda: inherited.run(run)  # type: ignore[method-assign]
 
 
+def bound() -> Bindings:
+    """What the enclosing contexts bind."""
+    return _SCOPE.get().bound
+
+
 Snapshot = tuple[dict[str, Any], dict[str, dict[str, tuple[str, Any]]]]
 
 
@@ -308,6 +316,8 @@ def adopt(values: Snapshot) -> None:
     bound, variables = values
     with _LOCK:
         for key in variables.keys() & _DECLARED.keys():
-            _DECLARED[key].variables = variables[key]
+            setting = _DECLARED[key]
+            setting.variables = variables[key]
+            setting.unbound = setting.resolve(None, {})[0]
         _forget_shapings()
     _SCOPE.set(_Scope(bound))

@@ -1,1 +1,38 @@
-"""The command-line programs."""
+"""The command-line programs.
+
+Importing the compiler reads the settings' variables, which may be malformed. So these entry points import it
+only once they are ready to report that as one line.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+
+def _main(tool: str, arguments: Sequence[str] | None) -> int:
+    try:
+        import_module("tolk_mlir.settings")
+    except ValueError as error:
+        print(f"tolk-{tool}: error: {error}", file=sys.stderr)
+        return 1
+    try:
+        status: int = import_module(f"tolk_mlir.tools.{tool}").main(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes stdout again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def tolk_opt(arguments: Sequence[str] | None = None) -> int:
+    return _main("opt", arguments)
+
+
+def tolk_run(arguments: Sequence[str] | None = None) -> int:
+    return _main("run", arguments)

@@ -1,0 +1,112 @@
+"""The identity of the code that compiles: our sources, the libraries under them, and a user's passes.
+
+A file on disk stands for the code in memory only if it has not changed since this process began. Where one
+has, nothing is stored, or old code's results would be filed under the new code's name.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+import site
+import sys
+from collections.abc import Iterable, Iterator
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from xdsl.passes import ModulePass
+
+import tolk_mlir
+
+_ROOT = os.path.dirname(tolk_mlir.__file__)
+_LIBRARIES = ("xdsl", "llvmlite", "numpy", "ml_dtypes")
+
+
+def _python_files(folder: str) -> Iterator[str]:
+    for entry in os.scandir(folder):
+        if entry.name.endswith(".py") and entry.is_file():
+            yield entry.path
+        elif entry.name != "__pycache__" and entry.is_dir(follow_symlinks=False):
+            yield from _python_files(entry.path)
+
+
+def _digest(files: Iterable[str]) -> str:
+    total = hashlib.sha256()
+    for file in sorted(files):
+        with open(file, "rb", buffering=0) as stream:
+            content = stream.read()
+        total.update(f"{file.removeprefix(_ROOT)} {len(content)} ".encode(errors="replace") + content)
+    return total.hexdigest()
+
+
+def _unchanged(files: Iterable[str]) -> bool:
+    return all(os.stat(file).st_ctime_ns < tolk_mlir.IMPORTED_AT_NS for file in files)
+
+
+@cache
+def _our_files() -> list[str]:
+    return list(_python_files(_ROOT))
+
+
+def sources_are_current() -> bool:
+    try:
+        return _unchanged(_our_files())
+    except OSError:
+        return False
+
+
+@cache
+def compiler_identity() -> str:
+    # A library is known by when it was installed: asking for its version takes longer than a cache hit.
+    origins = [spec.origin for spec in map(find_spec, _LIBRARIES) if spec and spec.origin]
+    installed = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, origins)]
+    return f"{_digest(_our_files())} {installed} {sys.version}"
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def _files_behind(kind: type) -> set[str]:
+    """What a class might run: its whole package or folder, and every loaded module that was not installed."""
+    package = sys.modules[kind.__module__.partition(".")[0]]
+    files = {file for folder in getattr(package, "__path__", ()) for file in _python_files(folder)}
+    if not files:
+        files = {str(package.__file__), *map(str, Path(str(package.__file__)).parent.glob("*.py"))}
+    installed = (
+        _ROOT + os.sep,
+        os.path.dirname(os.__file__),
+        site.getusersitepackages(),
+        *site.getsitepackages(),
+    )
+    loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return files | {
+        file
+        for file in loaded
+        if isinstance(file, str) and os.path.isabs(file) and not file.startswith(installed)
+    }
+
+
+def pass_identity(instance: ModulePass) -> str | None:
+    """None where files and options do not tell all that the pass does, so that its results cannot be cached.
+
+    That is so for a class made in a function or at a prompt, and for one that holds more than plain values.
+    """
+    kind = type(instance)
+    state = {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)} | vars(
+        instance
+    )
+    if "<locals>" in kind.__qualname__ or not _is_plain(tuple(state.values())):
+        return None
+    name = f"{kind.__module__}.{kind.__qualname__} {state}"
+    if kind.__module__.partition(".")[0] in ("tolk_mlir", *_LIBRARIES):
+        return name
+    try:
+        files = _files_behind(kind)
+        return f"{name} {_digest(files)}" if _unchanged(files) else None
+    except (OSError, KeyError, AttributeError):
+        return None

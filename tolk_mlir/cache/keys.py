@@ -1,0 +1,84 @@
+"""Cache keys. One holds the input, the target, the compiler's identity, the pipeline and the shaping settings."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Attribute, Block, SSAValue
+from xdsl.passes import ModulePass
+
+from tolk_mlir.cache.identity import compiler_identity, pass_identity
+from tolk_mlir.dialects.attributes import Blob, BlobAttr, TextAttr
+from tolk_mlir.dialects.functions import origins
+from tolk_mlir.settings import Shaping
+from tolk_mlir.targets import Target
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+class Fingerprint:
+    """What a module means, whichever file and line it came from. Constants count by their bits."""
+
+    def __init__(self, module: ModuleOp) -> None:
+        self.blobs: dict[str, Blob] = {}
+        """The module's constants, by their digests."""
+        self._numbers: dict[SSAValue | Block, int] = {}
+        self._texts: dict[int, str] = {}
+        rows: list[object] = []
+        for op in module.walk():
+            rows.append(
+                (
+                    op.name,
+                    [
+                        self._number(used)
+                        for used in (op.parent, *op.operands, *op.successors)
+                        if used is not None
+                    ],
+                    self._values(op.results),
+                    [(name, self._text(value)) for name, value in sorted(op.properties.items())],
+                    [(name, self._text(value)) for name, value in sorted(op.attributes.items())],
+                    [
+                        [(self._number(b), self._values(b.args)) for b in region.blocks]
+                        for region in op.regions
+                    ],
+                    [name for name, _ in origins(op.location) if name],
+                )
+            )
+        self.digest = digest_of(rows)
+
+    def _number(self, item: SSAValue | Block) -> int:
+        return self._numbers.setdefault(item, len(self._numbers))
+
+    def _values(self, values: Iterable[SSAValue]) -> list[object]:
+        return [(self._number(value), value.name_hint, self._text(value.type)) for value in values]
+
+    def _text(self, attribute: Attribute) -> str:
+        # Equality will not do for this table, as in Python 0.0 == -0.0.
+        if (text := self._texts.get(id(attribute))) is None:
+            if isinstance(attribute, BlobAttr):
+                text = attribute.data.digest
+                self.blobs[text] = attribute.data
+            elif isinstance(attribute, TextAttr):
+                text = "" if attribute.data is None else attribute.write()
+            else:
+                text = attribute.data if isinstance(attribute, StringAttr) else str(attribute)
+            text = self._texts[id(attribute)] = f"{attribute.name} {text}"
+        return text
+
+
+def compilation_key(
+    input_digest: str, target: Target, pipeline: str, instances: Iterable[ModulePass], shaping: Shaping
+) -> str | None:
+    """None if one of the pipeline's ready-built passes has no identity."""
+    passes = [pass_identity(instance) for instance in instances]
+    if None in passes:
+        return None
+    # A set's order differs from process to process.
+    machine = {
+        name: sorted(map(str, v)) if isinstance(v, frozenset) else v for name, v in vars(target).items()
+    }
+    return digest_of(input_digest, machine, compiler_identity(), pipeline, passes, shaping)

@@ -1,0 +1,35 @@
+"""The default pipeline: the one place where settings become pass options."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from tolk_mlir import settings
+from tolk_mlir.driver.pipeline import Pipeline, Step
+from tolk_mlir.outcome import public_errors
+from tolk_mlir.targets import Target, get_target
+
+T = TypeVar("T")
+
+
+@public_errors()
+def default_pipeline(target: Target | str = "host", *, gpu: int = 0) -> Pipeline:
+    """The passes for the current settings: the host's for a CPU target, or else those of GPU `gpu`."""
+    machine = get_target(target) if isinstance(target, str) else target
+    on_gpu = machine.family != "cpu"
+    name = machine.name
+
+    def value(setting: settings.Setting[T]) -> T:
+        return setting.on_device(gpu if on_gpu else None)
+
+    def when(condition: object, *steps: Step) -> tuple[Step, ...]:
+        return steps if condition else ()
+
+    # Each line is  Step("pass-name", target=name, option=value(settings.X)),  or  *when(on_gpu, Step(...)),
+    steps: list[Step] = [
+        # Graph: tolk-simplify, tolk-online-softmax, tolk-split-reductions, tolk-legalize-dtypes.
+        # Kernel: tolk-fuse, kernel-reshape-axes, kernel-plan-memory, kernel-schedule.
+        # Tile: kernel-to-tile, then the tile passes.
+        # Lowering: tile-to-llvm.
+    ]
+    return Pipeline(steps, name)

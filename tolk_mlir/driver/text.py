@@ -1,0 +1,136 @@
+"""IR to and from text. Every op that is parsed gets a location, and every parse error is a `CauseAt` with one."""
+
+from __future__ import annotations
+
+import bisect
+import pkgutil
+import re
+from functools import partial
+from io import StringIO
+from pathlib import Path
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import (
+    Builtin,
+    CallSiteLoc,
+    FileLineColLoc,
+    FusedLoc,
+    IntAttr,
+    ModuleOp,
+    NameLoc,
+    StringAttr,
+    UnknownLoc,
+)
+from xdsl.ir import Attribute, Operation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.universe import XDSL_UNIVERSE
+from xdsl.utils.exceptions import ParseError
+
+from tolk_mlir.outcome import CauseAt, InvalidInput, Location, Phase
+from tolk_mlir.passes import multiverse
+
+# Each line is  "dialect": "module.under.tolk_mlir:Dialect".  Ours take the place of xDSL's of the same name.
+DIALECTS = {
+    "tolk": "dialects.tolk:Tolk",
+    "kernel": "dialects.kernel:Kernel",
+    "tile": "dialects.tile:Tile",
+    "llvm": "dialects.llvm_extra:LLVM",
+}
+
+
+def new_context(*, plugins: bool = True, allow_unregistered: bool = False) -> Context:
+    """Looking for plugins reads the metadata of every installed package, which takes longer than a compile."""
+    known = (multiverse() if plugins else XDSL_UNIVERSE).all_dialects
+    ours = {name: partial(pkgutil.resolve_name, f"tolk_mlir.{place}") for name, place in DIALECTS.items()}
+    context = Context(allow_unregistered=allow_unregistered)
+    for name, factory in {**known, **ours}.items():
+        context.register_dialect(name, factory)
+    return context
+
+
+def location_of(op: Operation | None) -> Location | None:
+    """The first place in a file that the op, or failing that an op around it, is known to come from."""
+    while op is not None:
+        pending: list[Attribute] = [op.location]
+        while pending:
+            match pending.pop():
+                case FileLineColLoc(filename=file, line=line, column=column):
+                    return Location(file.data, line.data, column.data)
+                case NameLoc(location=inner) | CallSiteLoc(callee=inner):
+                    pending.append(inner)
+                case FusedLoc(locations=parts):
+                    pending += reversed(getattr(parts, "data", ()))
+        op = op.parent_op()
+    return None
+
+
+class _LocatingParser(Parser):
+    def __init__(self, context: Context, text: str, name: str) -> None:
+        super().__init__(context, text, name)
+        self._file = StringAttr(name)
+        self._line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
+        self.open_ops: list[int] = []
+        """Where each op that is being parsed starts."""
+
+    def locate(self, position: int) -> Location:
+        line = bisect.bisect_right(self._line_starts, position)
+        return Location(self._file.data, line, position - self._line_starts[line - 1] + 1)
+
+    def _says_unknown(self) -> bool:
+        return self.lexer.input.content[max(self.pos - 256, 0) : self.pos].rstrip().endswith("loc(unknown)")
+
+    def parse_operation(self) -> Operation:
+        self.open_ops.append(self.pos)
+        op = super().parse_operation()
+        _, line, column = self.locate(self.open_ops.pop())
+        if isinstance(op.location, UnknownLoc) and not self._says_unknown():
+            op.location = FileLineColLoc(self._file, IntAttr(line), IntAttr(column))
+        return op
+
+
+def parse_module(text: str, name: str = "<text>", context: Context | None = None) -> ModuleOp:
+    """Parses, and does not verify."""
+    if re.fullmatch(r"(?:\s|//[^\n]*+)*+", text):
+        return ModuleOp([])
+    parser = None
+    try:
+        parser = _LocatingParser(context or new_context(), text, name)
+        return parser.parse_module()
+    except ParseError as error:
+        _, line, column = error.span.get_location()
+        location, message = Location(name, line, column), error.msg
+        if parser and message.startswith("values used but not defined"):
+            used = re.search(re.escape(message.partition("[")[2].split(",")[0].rstrip("]")) + r"\b", text)
+            location = parser.locate(used.start()) if used else location
+    except Exception as error:
+        # An op's own parser, or an attribute's verifier, may raise anything at text that it did not expect.
+        if parser is None or (isinstance(error, CauseAt) and error.location):
+            raise
+        location = parser.locate(parser.open_ops[-1] if parser.open_ops else parser.pos)
+        message = "the IR is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        message = message or type(error).__name__
+    raise CauseAt(Phase.IMPORT, InvalidInput("syntax", message), location)
+
+
+def decode(content: bytes, name: str) -> str:
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        detail = f"{name} is not UTF-8 text (byte {error.start})"
+        raise CauseAt(Phase.IMPORT, InvalidInput("file", detail)) from None
+
+
+def read_file(path: Path) -> str:
+    try:
+        return decode(path.read_bytes(), str(path))
+    except OSError as error:
+        raise CauseAt(Phase.IMPORT, InvalidInput("file", f"cannot read {path}: {error.strerror}")) from None
+
+
+def print_module(module: Operation, *, generic: bool = False, locations: bool = False) -> str:
+    stream = StringIO()
+    printer = Printer(stream, print_generic_format=generic, print_debuginfo=locations)
+    printer.print_op(module)
+    printer.print_metadata([Builtin])
+    return stream.getvalue().rstrip("\n") + "\n"
