@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tolk_mlir.algebra.index import Call
+from tolk_mlir.artifact.arguments import bind_symbols, check_dtypes
+from tolk_mlir.artifact.arguments import refuse as refuse
 from tolk_mlir.artifact.program import ROUND, Buffer, Program, Storage
-from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
 
 CACHED_PLANS = 256
 
@@ -53,10 +53,6 @@ class Plan:
     """In order, with repeats written out and without those that have no task."""
 
 
-def refuse(check: str, detail: str) -> CauseAt:
-    return CauseAt(Phase.PREFLIGHT, InvalidInput(check, detail))
-
-
 class Binder:
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -65,13 +61,7 @@ class Binder:
         self._plan = lru_cache(CACHED_PLANS)(partial(_plan, program, self.inputs))
 
     def bind(self, arrays: Sequence[Any]) -> Plan:
-        if len(arrays) != len(self.inputs):
-            raise refuse("arity", f"{self.program.name} takes {len(self.inputs)} arrays, not {len(arrays)}")
-        for buffer, array in zip(self.inputs, arrays, strict=True):
-            if array.dtype != buffer.dtype.numpy and array.dtype.newbyteorder("=") != buffer.dtype.numpy:
-                raise refuse(
-                    "dtype", f"{buffer.name} must have dtype {buffer.dtype.numpy}, not {array.dtype}"
-                )
+        check_dtypes(self.program.name, self.inputs, arrays)
         return self._plan(tuple(tuple(array.shape) for array in arrays))
 
     def check_updates(self, arrays: Sequence[Any]) -> None:
@@ -93,28 +83,8 @@ def dense(array: npt.NDArray[Any], buffer: Buffer) -> npt.NDArray[Any]:
     return np.array(array, buffer.dtype.numpy, order="C")
 
 
-def _bind_symbols(inputs: Sequence[Buffer], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
-    symbols: dict[str, int] = {}
-    for buffer, shape in zip(inputs, shapes, strict=True):
-        if len(shape) != len(buffer.shape):
-            raise refuse("shape", f"{buffer.name} must have shape {buffer.shape}, not {shape}")
-        for extent, size in zip(buffer.shape, shape, strict=True):
-            if extent.atom is not None and not isinstance(extent.atom, Call):
-                symbols.setdefault(extent.atom, size)
-    for buffer, shape in zip(inputs, shapes, strict=True):
-        if tuple(extent.evaluate(symbols) for extent in buffer.shape) != shape:
-            names = sorted({name for extent in buffer.shape for name in extent.variables})
-            given = "".join(f", with {name} = {symbols[name]}" for name in names)
-            raise refuse("shape", f"{buffer.name} must have shape {buffer.shape}{given}, not {shape}")
-    return symbols
-
-
 def _plan(program: Program, inputs: Sequence[Buffer], input_shapes: Sequence[tuple[int, ...]]) -> Plan:
-    symbols = _bind_symbols(inputs, input_shapes)
-    for requirement in program.requirements:
-        if requirement.value.evaluate(symbols) < 0:
-            given = ", ".join(f"{name} = {symbols[name]}" for name in sorted(requirement.value.variables))
-            raise refuse("requirement", f"{requirement.message} ({given})" if given else requirement.message)
+    symbols = bind_symbols(inputs, input_shapes, program.requirements)
     shapes = tuple(tuple(extent.evaluate(symbols) for extent in buffer.shape) for buffer in program.buffers)
     for buffer, shape in zip(program.buffers, shapes, strict=True):
         if any(size < 0 for size in shape):
