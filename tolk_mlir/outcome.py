@@ -289,7 +289,7 @@ def tag(phase: Phase) -> Iterator[None]:
 
 
 def fatal_of_classified(failure: Classified, candidate: object = None) -> Fatal:
-    """Escalates what cannot be contained after all, such as a launch that may have written a user's buffers."""
+    """Escalates what cannot be contained after all, such as a launch that may have written."""
     try:
         raise_cause(failure.phase, failure.cause)
     except TolkError as error:
@@ -309,7 +309,7 @@ def protect(
     candidate: object = None,
     strict: bool | None = None,
 ) -> Ok[T] | Failure:
-    """Runs `thunk`, and says whether a failure is one candidate's (`Classified`) or ends the search (`Fatal`)."""
+    """Runs `thunk`. A failure is one candidate's (`Classified`), or ends the search (`Fatal`)."""
     try:
         return Ok(thunk())
     except (CauseAt, TolkError) as error:

@@ -36,10 +36,27 @@ from tolk_mlir.support.setting import (
 )
 
 __all__ = [
-    "Reach", "Setting", "SettingError", "Shaping", "Thread", "adopt", "boolean", "context", "declared", "device_env",
-    "device_scoped", "integer", "lookup", "number", "optional_integer", "shaping", "shaping_under", "snapshot",
-    "string", "strings",
-]  # fmt: skip
+    "Reach",
+    "Setting",
+    "SettingError",
+    "Shaping",
+    "Thread",
+    "adopt",
+    "boolean",
+    "context",
+    "declared",
+    "device_env",
+    "device_scoped",
+    "integer",
+    "lookup",
+    "number",
+    "optional_integer",
+    "shaping",
+    "shaping_under",
+    "snapshot",
+    "string",
+    "strings",
+]
 
 
 def _output(text: str, *, device_scoped: bool = True, shared_name: bool = False) -> Options:

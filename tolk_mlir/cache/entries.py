@@ -18,7 +18,7 @@ from tolk_mlir.support.location import Location
 from tolk_mlir.support.remarks import Remark
 
 LARGEST_NEW_CONSTANT = 64 << 10
-"""A constant that passes made may be a weight in another form, so a result with a larger one is not stored."""
+"""What passes made may be a weight in another form, so a result with a larger constant is not stored."""
 
 Places = Callable[[], Sequence[Location | None]]
 """Gives the location of each op of the input."""

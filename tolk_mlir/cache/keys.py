@@ -1,4 +1,4 @@
-"""Cache keys. One holds the input, the target, the compiler's identity, the pipeline and the shaping settings."""
+"""A cache key holds the input, the target, the compiler's identity, the pipeline and the shaping."""
 
 from __future__ import annotations
 

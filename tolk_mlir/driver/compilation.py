@@ -16,11 +16,12 @@ from tolk_mlir.artifact.program import Program
 from tolk_mlir.cache.entries import Codec
 from tolk_mlir.cache.keys import Fingerprint, compilation_key, digest_of
 from tolk_mlir.cache.table import GRAPHS, PROGRAMS
+from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.driver.backends import backend_of
 from tolk_mlir.driver.pipeline import Pipeline
 from tolk_mlir.driver.report import show_stage
 from tolk_mlir.driver.stages import entry_of, passes_to, require_lowered, run_passes, stage_of
-from tolk_mlir.driver.text import location_of, new_context, parse_module, print_module
+from tolk_mlir.driver.text import new_context, parse_module, print_module
 from tolk_mlir.driver.verify import verify
 from tolk_mlir.outcome import Location, Phase, tag
 from tolk_mlir.support import debug, remarks

@@ -30,6 +30,9 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0) -> Pipeline
         # Graph: tolk-simplify, tolk-online-softmax, tolk-split-reductions, tolk-legalize-dtypes.
         # Kernel: tolk-fuse, kernel-reshape-axes, kernel-plan-memory, kernel-schedule.
         # Tile: kernel-to-tile, then the tile passes.
+        *when(not value(settings.DISABLE_FAST_IDIV), Step("tile-fast-division")),
+        Step("tile-order", by_structure=value(settings.TUPLE_ORDER), trace=settings.DEBUG_LINEARIZE.value),
+        *when(settings.CHECK_OOB.value, Step("tile-check-bounds")),
         # Lowering: tile-to-llvm.
     ]
     return Pipeline(steps, name)

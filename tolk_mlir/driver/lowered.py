@@ -134,7 +134,7 @@ def prepare(module: ModuleOp, device: str = "cpu", pipeline: PipelineLike = None
 def compile_module(
     module: ModuleOp, device: str = "cpu", pipeline: PipelineLike = None, *, remarks: Sequence[Remark] = ()
 ) -> Lowered:
-    """Compiles a module at any stage, which is then kept and must not change. `remarks` are the front end's."""
+    """The module, at any stage, is kept and must not change. `remarks` are the front end's."""
     with collector_paused():
         return Lowered(prepare(module, device, pipeline), device, remarks)
 
@@ -143,7 +143,7 @@ def compile_module(
 def compile(
     source: ModuleOp | str | os.PathLike[str], *, device: str = "cpu", pipeline: PipelineLike = None
 ) -> Lowered:
-    """A callable from a module at any stage: an xDSL module, a path to IR text, or several lines of IR text."""
+    """A callable from IR at any stage: an xDSL module, a path, or several lines of text."""
     if isinstance(source, ModuleOp):
         module = source.clone()
     elif isinstance(source, str) and "\n" in source:

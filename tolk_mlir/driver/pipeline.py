@@ -17,11 +17,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import RewritePattern
 from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError, ParseError
 
+from tolk_mlir import settings
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase, public_errors
 from tolk_mlir.passes import PASSES, get_pass
+from tolk_mlir.passes.patterns import ApplyPatternsPass
 
 IR_STAGES = ("graph", "kernel", "tile", "llvm")
 STAGES = (*IR_STAGES, "llvm-ir", "asm")
@@ -33,7 +36,7 @@ def _refuse(detail: str) -> CauseAt:
 
 
 class Step:
-    """One of our passes with its options. Nothing is imported until it runs, so a cache hit imports no pass."""
+    """One of our passes with its options. It is imported only to run, which a cache hit spares."""
 
     def __init__(self, name: str, /, **options: Any) -> None:
         self.name, self.options = name, options
@@ -68,7 +71,7 @@ class _Entry:
     """The stage that it converts to."""
 
 
-PassLike = Step | ModulePass | str
+PassLike = Step | ModulePass | RewritePattern | str
 """A string is `-p` text, and may name several passes."""
 
 
@@ -109,10 +112,12 @@ class Pipeline:
         for item in passes:
             if isinstance(item, str):
                 steps += parse_passes(item, self.target)
+            elif isinstance(item, RewritePattern):
+                steps.append(_Instance(ApplyPatternsPass((item,), settings.REWRITE_STACK_LIMIT.value)))
             elif isinstance(item, ModulePass | Step):
                 steps.append(item if isinstance(item, Step) else _Instance(item))
             else:
-                raise _refuse(f"a pipeline takes instances of ModulePass, or their names, but got {item!r}")
+                raise _refuse(f"a pipeline takes passes, rewrite patterns or -p text, but got {item!r}")
         return [_Entry(step, CONVERSIONS.get(step.name)) for step in steps]
 
     def __str__(self) -> str:

@@ -11,9 +11,10 @@ from xdsl.utils.exceptions import DiagnosticException
 
 from tolk_mlir import settings
 from tolk_mlir.dialects.functions import EntryOp
+from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.driver.backends import backend_of
 from tolk_mlir.driver.pipeline import IR_STAGES, STAGES, Pipeline
-from tolk_mlir.driver.text import location_of, new_context, print_module
+from tolk_mlir.driver.text import new_context, print_module
 from tolk_mlir.driver.verify import verify
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase, tag
 from tolk_mlir.passes import PASSES
@@ -39,7 +40,7 @@ def run_passes(
     at_stage_end: Callable[[ModuleOp], None] | None = None,
     complete: bool = True,
 ) -> None:
-    """Runs every pass on `module`, which must be valid, in place. Unless `complete`, the last ends no stage."""
+    """Runs every pass on a valid `module`, in place. Unless `complete`, the last one ends no stage."""
     level = settings.SPEC.value
     context = context or new_context(plugins=bool(pipeline.instances()))
     with collector_paused(), tag(Phase.TRANSFORM):

@@ -1,10 +1,12 @@
-"""IR to and from text. Every op that is parsed gets a location, and every parse error is a `CauseAt` with one."""
+"""IR to and from text. Every parsed op gets a location, and a parse error is a `CauseAt` with one."""
 
 from __future__ import annotations
 
 import bisect
 import pkgutil
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from io import StringIO
 from pathlib import Path
@@ -12,21 +14,20 @@ from pathlib import Path
 from xdsl.context import Context
 from xdsl.dialects.builtin import (
     Builtin,
-    CallSiteLoc,
     FileLineColLoc,
-    FusedLoc,
     IntAttr,
     ModuleOp,
-    NameLoc,
     StringAttr,
     UnknownLoc,
 )
-from xdsl.ir import Attribute, Operation
+from xdsl.ir import Dialect, Operation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.universe import XDSL_UNIVERSE
 from xdsl.utils.exceptions import ParseError
+from xdsl.utils.mlir_lexer import MLIRTokenKind, StringLiteral
 
+from tolk_mlir.dialects.locations import location_of as location_of
 from tolk_mlir.outcome import CauseAt, InvalidInput, Location, Phase
 from tolk_mlir.passes import multiverse
 
@@ -40,29 +41,14 @@ DIALECTS = {
 
 
 def new_context(*, plugins: bool = True, allow_unregistered: bool = False) -> Context:
-    """Looking for plugins reads the metadata of every installed package, which takes longer than a compile."""
+    """Looking for plugins reads the metadata of every installed package, which is slow."""
     known = (multiverse() if plugins else XDSL_UNIVERSE).all_dialects
     ours = {name: partial(pkgutil.resolve_name, f"tolk_mlir.{place}") for name, place in DIALECTS.items()}
     context = Context(allow_unregistered=allow_unregistered)
-    for name, factory in {**known, **ours}.items():
+    factories: dict[str, Callable[[], Dialect]] = {**known, **ours}
+    for name, factory in factories.items():
         context.register_dialect(name, factory)
     return context
-
-
-def location_of(op: Operation | None) -> Location | None:
-    """The first place in a file that the op, or failing that an op around it, is known to come from."""
-    while op is not None:
-        pending: list[Attribute] = [op.location]
-        while pending:
-            match pending.pop():
-                case FileLineColLoc(filename=file, line=line, column=column):
-                    return Location(file.data, line.data, column.data)
-                case NameLoc(location=inner) | CallSiteLoc(callee=inner):
-                    pending.append(inner)
-                case FusedLoc(locations=parts):
-                    pending += reversed(getattr(parts, "data", ()))
-        op = op.parent_op()
-    return None
 
 
 class _LocatingParser(Parser):
@@ -76,6 +62,15 @@ class _LocatingParser(Parser):
     def locate(self, position: int) -> Location:
         line = bisect.bisect_right(self._line_starts, position)
         return Location(self._file.data, line, position - self._line_starts[line - 1] + 1)
+
+    def parse_optional_str_literal(self) -> str | None:
+        # xDSL prints what is not ASCII with escapes, and reads that back as bytes: a file's name, for one.
+        if self._current_token.kind is MLIRTokenKind.BYTES_LIT:
+            with suppress(UnicodeDecodeError):
+                text = StringLiteral.from_span(self._current_token.span).bytes_contents.decode()
+                self._consume_token()
+                return text
+        return super().parse_optional_str_literal()
 
     def _says_unknown(self) -> bool:
         return self.lexer.input.content[max(self.pos - 256, 0) : self.pos].rstrip().endswith("loc(unknown)")

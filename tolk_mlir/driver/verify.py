@@ -11,7 +11,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from tolk_mlir import settings
-from tolk_mlir.driver.text import location_of, print_module
+from tolk_mlir.dialects.locations import location_of
+from tolk_mlir.driver.text import print_module
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
 from tolk_mlir.support import debug
 

@@ -21,6 +21,9 @@ PASSES: dict[str, str] = {
     # Graph.
     # Kernel.
     # Tile.
+    "tile-fast-division": "passes.tile.fast_division:FastDivisionPass",
+    "tile-order": "passes.tile.order:OrderPass",
+    "tile-check-bounds": "passes.tile.check_bounds:CheckBoundsPass",
     # Lowering.
 }
 

@@ -17,10 +17,8 @@ T = TypeVar("T")
 _SPACE = r"[ \t\n\v\f\r]*"
 _DIGITS = r"[0-9](?:_?[0-9])*"
 _INTEGER = re.compile(rf"{_SPACE}[+-]?{_DIGITS}{_SPACE}")
-_NUMBER = re.compile(
-    rf"{_SPACE}[+-]?(?:(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[+-]?{_DIGITS})?|inf|infinity|nan){_SPACE}",
-    re.IGNORECASE | re.ASCII,
-)
+_DECIMAL = rf"(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[+-]?{_DIGITS})?"
+_NUMBER = re.compile(rf"{_SPACE}[+-]?(?:{_DECIMAL}|inf|infinity|nan){_SPACE}", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)

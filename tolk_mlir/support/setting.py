@@ -283,7 +283,7 @@ def device_scoped() -> tuple[str, ...]:
 
 
 def device_env(name: str, device: int) -> str | None:
-    """OpenMP's answer: the text of the first of `NAME_DEV_<device>`, `NAME_DEV` and `NAME_ALL` that was set."""
+    """OpenMP's answer: the text of the first that was set of `NAME_DEV_<d>`, `NAME_DEV` and `NAME_ALL`."""
     variables = lookup(name).variables
     return next((variables[suffix][0] for suffix in _device_suffixes(device) if suffix in variables), None)
 

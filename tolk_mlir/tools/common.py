@@ -90,7 +90,7 @@ def _bindings(assignments: Sequence[str]) -> dict[str, Any]:
 
 
 def run_tool(tool: str, options: argparse.Namespace, source: Source, work: Callable[[], int]) -> int:
-    """Runs `work` under the settings of `--set`, and turns whatever it raises into a diagnostic and a status."""
+    """Runs `work` under the settings of `--set`, and reports whatever it raises as a diagnostic."""
     try:
         with settings.context(_bindings(options.set)):
             return work()
