@@ -70,6 +70,11 @@ class TensorMap:
     swizzle: int
     """The bytes in a swizzled row of shared memory: 32, 64 or 128."""
 
+    def evaluate(self, symbols: Mapping[str, int]) -> tuple[list[int], list[int]]:
+        """The extents and the strides."""
+        extents = [max(extent.evaluate(symbols), 1) for extent in self.extents]
+        return extents, [stride.evaluate(symbols) for stride in self.strides]
+
 
 @dataclass(frozen=True)
 class Kernel:
