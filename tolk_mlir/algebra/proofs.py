@@ -33,6 +33,25 @@ def _tightened(value: Index) -> Index:
     return value // Index(value.terms, 0).divisor if value.terms else value
 
 
+def _consequences(fact: Index) -> Iterator[Index]:
+    """The fact, and what it says of the insides of its atoms: `(n + 5) floordiv 6 >= 1` gives `n >= 1`."""
+    if fact.terms:
+        yield _tightened(fact)
+    for (atom, *others), scale in fact.terms:
+        if not others and isinstance(atom, Call):
+            rest = fact - Index.var(atom) * scale
+            if atom.kind == ("min" if scale > 0 else "max"):
+                for argument in atom.args:
+                    yield from _consequences(rest + argument * scale)
+                return
+            if atom.kind == "floordiv" and atom.args[1].is_constant:
+                divisor = atom.args[1].offset
+                yield from _consequences(
+                    rest * divisor + (atom.args[0] - (divisor - 1) * (scale < 0)) * scale
+                )
+                return
+
+
 class Prover:
     """Each variable lies in `[0, extent)`, and an extent names only earlier variables and symbols."""
 
@@ -40,7 +59,7 @@ class Prover:
         self._ranges = Ranges(extents)
         self._ranks = {name: rank for rank, (name, _) in enumerate(extents, 1)}
         bounds = [fact for name, extent in extents for fact in (extent - 1 - Index.var(name), extent - 1)]
-        self._facts = tuple(dict.fromkeys(_tightened(fact) for fact in (*facts, *bounds) if fact.terms))
+        self._facts = tuple(dict.fromkeys(new for fact in (*facts, *bounds) for new in _consequences(fact)))
         self._steps = 0
 
     def proves(self, goal: Index) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Sequence
 from contextvars import Context
@@ -81,11 +82,15 @@ class Lowered:
         except CauseAt as error:
             raise public_error(error) from None
 
+    def with_updates_copied(self, arrays: Sequence[Any]) -> list[Any]:
+        """Arguments for a trial run, which leaves `arrays` as they are."""
+        updated = {n for n, buffer in enumerate(self.program.buffers) if buffer.storage is Storage.UPDATED}
+        return [copy.deepcopy(array) if n in updated else array for n, array in enumerate(arrays)]
+
     @public_errors()
     def profile(self, *arrays: Any) -> list[Timing]:
-        """Times each launch once. What the program updates is copied first, and so stays as it was."""
-        updated = {n for n, buffer in enumerate(self.program.buffers) if buffer.storage is Storage.UPDATED}
-        copies = [array.copy() if n in updated else array for n, array in enumerate(arrays)]
+        """Times each launch once, and updates no argument."""
+        copies = self.with_updates_copied(arrays)
         return timings(self.program, copies, self.load().profile(*copies))
 
     def __call__(self, *arguments: Any) -> Any:

@@ -25,6 +25,7 @@ PASSES: dict[str, str] = {
     "tile-order": "passes.tile.order:OrderPass",
     "tile-check-bounds": "passes.tile.check_bounds:CheckBoundsPass",
     # Lowering.
+    "tile-to-llvm": "lowering.tile_to_llvm:TileToLLVMPass",
 }
 
 
