@@ -136,7 +136,7 @@ def fixed_point(name: str, value: Callable[[], Real], bits: int) -> str:
 
 
 def source() -> Iterator[str]:
-    yield '"""Written by `scripts/fit_polynomials.py`, which says what each polynomial stands for. Do not edit."""\n'
+    yield '"""Written by `scripts/fit_polynomials.py`, which says what each polynomial is. Do not edit."""\n'
     yield "from fractions import Fraction\n\n# fmt: off"
     yield fixed_point("PI", lambda: mp.pi, 1280)
     yield fixed_point("LN2", lambda: mp.ln2, 192)
@@ -145,7 +145,7 @@ def source() -> Iterator[str]:
     for name, fit in FITS.items():
         for grade, degree in fit.degrees.items():
             coefficients, error = remez(fit.point, fit.low, fit.high, degree)
-            yield f"    # Relative error 2**{float(mp.log(error, 2)):.1f}, before the coefficients are rounded."
+            yield f"    # Relative error 2**{float(mp.log(error, 2)):.1f}, before rounding."
             yield f'    ("{name}", "{grade}"): {numbers(coefficients, grade)}'
     yield "}\n\nERF_PIECES = ("
     for column in zip(*erf_pieces(), strict=True):

@@ -2,11 +2,10 @@
 
 import ctypes
 import math
-from functools import cache
+from functools import cache, partial
 
 import mpmath
 import numpy as np
-from xdsl.dialects.builtin import ModuleOp
 
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.operators import OPERATORS
@@ -14,12 +13,16 @@ from tolk_mlir.lowering.builder import Builder
 from tolk_mlir.lowering.codegen import emit_object
 from tolk_mlir.lowering.math import lower_math
 from tolk_mlir.lowering.printer import print_llvm
-from tolk_mlir.lowering.types import I64, PTR, register_type
+from tolk_mlir.lowering.types import I32, I64, PTR, register_type
 from tolk_mlir.runtime.cpu.loader import load_object
 from tolk_mlir.targets import get_target
 
-UNARY = "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc cbrt"
-INEXACT = (*UNARY.split(), "atan2", "hypot", "pow")
+FLOATS = (DType.F32, DType.F64)
+INEXACT = (
+    *("exp", "exp2", "expm1", "sinh", "cosh", "tanh", "log", "log2", "log10", "log1p"),
+    *("asinh", "acosh", "atanh", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("erf", "erfc", "cbrt", "hypot", "pow"),
+)
 EXACT = ("fmod", "mod", "floordiv", "nextafter")
 RUNNABLE = [
     name
@@ -29,7 +32,10 @@ RUNNABLE = [
 
 
 def llvm_text(name, dtype, target, lanes, constant=None, hardware=True):
-    """A function `apply(count, result, *operands)`. With `constant`, that is the second operand."""
+    """A function `apply(count, result, *operands)`, or a kernel with a thread for each register.
+
+    With `constant`, that is the second operand.
+    """
     arity = OPERATORS[name].arity - (constant is not None)
     b = Builder("apply", [I64, *[PTR] * (arity + 1)], target=target)
     count, result, *arrays = b.parameters
@@ -41,26 +47,38 @@ def llvm_text(name, dtype, target, lanes, constant=None, hardware=True):
         value = lower_math(b, name, dtype, operands, hardware=hardware)
         b.store(value, b.offset(result, index, type_.element))
 
-    b.loop(0, count, body, step=lanes)
-    module = ModuleOp([b.finish(), *b.globals.values()])
-    return print_llvm([module.ops.first], b.globals)
+    on_gpu = target.family == "nvptx"
+    if on_gpu:
+        body(b.convert("zext", b.intrinsic("llvm.nvvm.read.ptx.sreg.tid.x", I32), I64) * lanes)
+    else:
+        b.loop(0, count, body, step=lanes)
+    text = print_llvm([b.finish()], b.globals)
+    return text.replace("define void", "define ptx_kernel void") if on_gpu else text
 
 
-@cache
-def compiled(name, dtype, target="host", lanes=None, constant=None):
-    target = get_target(target)
-    lanes = lanes or target.vector_bytes // dtype.itemsize
-    library = load_object(emit_object(llvm_text(name, dtype, target, lanes, constant), target), ["apply"])
+class Loop:
+    """The function, to be called on arrays of any one length."""
 
-    def apply(*operands):
+    def __init__(self, name, dtype, target="host", lanes=None, constant=None):
+        target = get_target(target)
+        self.dtype, self.lanes = dtype, lanes or target.vector_bytes // dtype.itemsize
+        text = llvm_text(name, dtype, target, self.lanes, constant)
+        self.library = load_object(emit_object(text, target), ["apply"])
+
+    def bind(self, *arrays):
+        """A call on the result and the operands, which are whole registers long."""
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * len(arrays))
+        return partial(signature(self.library["apply"]), len(arrays[0]), *(x.ctypes.data for x in arrays))
+
+    def __call__(self, *operands):
         count = len(operands[0])
-        arrays = [np.pad(np.asarray(x, dtype.numpy), (0, -count % lanes)) for x in operands]
-        arrays.insert(0, np.empty_like(arrays[0]))
-        function = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * len(arrays))(library["apply"])
-        function(count, *(array.ctypes.data for array in arrays))
-        return arrays[0][:count]
+        arrays = [np.pad(np.asarray(x, self.dtype.numpy), (0, -count % self.lanes)) for x in operands]
+        result = np.empty_like(arrays[0])
+        self.bind(result, *arrays)()
+        return result[:count]
 
-    return apply
+
+compiled = cache(Loop)
 
 
 def specials(dtype):
@@ -125,12 +143,11 @@ def samples(name, dtype, count, seed=0):
 
 
 def _long_double(function, rounded):
-    """The libm value, plus what mpmath says that it lacks."""
+    """mpmath's `function`, except where Python's `rounded` one is exact or mpmath has no signed zero."""
 
     def apply(x):
-        value = rounded(x)
-        if not 2**-1074 <= abs(x) < 28:
-            return np.longdouble(value)
+        if not 0 < abs(x) < 28:
+            return np.longdouble(rounded(x))
         with mpmath.workprec(80):
             return np.longdouble(str(function(x)))
 
@@ -160,10 +177,12 @@ def ulp_errors(result, exact):
     return np.where(np.isnan(exact), np.where(np.isnan(result), 0, np.inf), errors)
 
 
+@np.errstate(all="ignore")
+def numpy_result(name, *operands):
+    return getattr(np, "floor_divide" if name == "floordiv" else name)(*operands)
+
+
 def same_bits(result, expected):
     """For each element, with all NaNs alike."""
     kind = f"u{result.itemsize}"
     return (result.view(kind) == expected.view(kind)) | ((result != result) & (expected != expected))
-
-
-FLOATS = (DType.F32, DType.F64)

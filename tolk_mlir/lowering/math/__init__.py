@@ -1,7 +1,7 @@
 """Our own math functions, written once for every target, as instructions that need no library.
 
-Each is within 4 ulp over the whole range of its type, and has C's and NumPy's special cases. `docs/math.md` has
-the methods and the measured errors.
+Each is within 4 ulp over the whole range of its type, and has C's and NumPy's special cases. `docs/math.md`
+has the methods and the measured errors.
 """
 
 from __future__ import annotations
@@ -46,8 +46,8 @@ def lower_math(
 ) -> Value:
     """The operator `name` of operands that have one type, with any number of lanes.
 
-    Floats are f32 or f64, except for `nextafter`. `hardware` allows a GPU's approximate instructions, where their
-    documented error keeps the result within the bound. Functions and tables may be added to `b.globals`.
+    Floats are f32 or f64, except for `nextafter`. `hardware` allows a GPU's approximate instructions, where
+    their documented error keeps the result within the bound. Functions and tables may join `b.globals`.
     """
     if name == "nextafter":
         return integers.nextafter(b, dtype, *operands)

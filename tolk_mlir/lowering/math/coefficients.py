@@ -1,4 +1,4 @@
-"""Written by `scripts/fit_polynomials.py`, which says what each polynomial stands for. Do not edit."""
+"""Written by `scripts/fit_polynomials.py`, which says what each polynomial is. Do not edit."""
 
 from fractions import Fraction
 
@@ -17,139 +17,139 @@ LN10 = Fraction(int(
     , 16), 1 << 192)
 
 POLYNOMIALS: dict[tuple[str, str], tuple[float, ...]] = {
-    # Relative error 2**-23.4, before the coefficients are rounded.
+    # Relative error 2**-23.4, before rounding.
     ("exp", "single"): (
         0.9999997, 0.49999148, 0.16667637, 0.0418981, 0.008290317,
     ),
-    # Relative error 2**-58.0, before the coefficients are rounded.
+    # Relative error 2**-58.0, before rounding.
     ("exp", "double"): (
         1.0, 0.5000000000000012, 0.16666666666666216, 0.04166666666651741, 0.008333333333550396,
         0.0013888888946475115, 0.00019841269435777375, 2.480149049897589e-05, 2.7557627255753392e-06,
         2.763108656359486e-07, 2.4991355899900624e-08,
     ),
-    # Relative error 2**-24.2, before the coefficients are rounded.
+    # Relative error 2**-24.2, before rounding.
     ("exp_step", "single"): (
         1.0000147, 0.49999997,
     ),
-    # Relative error 2**-26.2, before the coefficients are rounded.
+    # Relative error 2**-26.2, before rounding.
     ("expm1", "single"): (
         0.49999997, 0.16666543, 0.0416672, 0.008366538, 0.0013882522,
     ),
-    # Relative error 2**-32.0, before the coefficients are rounded.
+    # Relative error 2**-32.0, before rounding.
     ("expm1", "widened"): (
         0.5000000044233245, 0.16666666370188302, 0.04166636059268007, 0.008333389389126016,
         0.0013940654409392804, 0.0001984589897796081,
     ),
-    # Relative error 2**-61.7, before the coefficients are rounded.
+    # Relative error 2**-61.7, before rounding.
     ("expm1", "double"): (
         0.5, 0.16666666666666677, 0.04166666666666651, 0.008333333333321669, 0.0013888888888962479,
         0.00019841269886032437, 2.4801587172382126e-05, 2.7557244299231026e-06, 2.75574027227921e-07,
         2.5109007542243195e-08, 2.087532380607734e-09,
     ),
-    # Relative error 2**-24.1, before the coefficients are rounded.
+    # Relative error 2**-24.1, before rounding.
     ("tanh", "single"): (
         -0.3333127, 0.13110392,
     ),
-    # Relative error 2**-57.7, before the coefficients are rounded.
+    # Relative error 2**-57.7, before rounding.
     ("tanh", "double"): (
         -0.3333333333333248, 0.13333333332780783, -0.053968252776889686, 0.021869370333452463,
         -0.008857296030280183, 0.0034446807619458557,
     ),
-    # Relative error 2**-25.1, before the coefficients are rounded.
+    # Relative error 2**-25.1, before rounding.
     ("log1p", "single"): (
         -0.5000006, 0.3333355, -0.24993442, 0.19977081, -0.16822828, 0.14983892, -0.12067214, 0.05413098,
     ),
-    # Relative error 2**-35.4, before the coefficients are rounded.
+    # Relative error 2**-35.4, before rounding.
     ("log_ratio", "widened"): (
         0.6666666311146244, 0.4000085843852263, 0.2850722909740965, 0.2409721605792083,
     ),
-    # Relative error 2**-55.9, before the coefficients are rounded.
+    # Relative error 2**-55.9, before rounding.
     ("log_ratio", "double"): (
         0.6666666666667268, 0.3999999999617694, 0.28571429392824665, 0.22222138684925688, 0.18186349170251823,
         0.1525031629502656, 0.15367266496306445,
     ),
-    # Relative error 2**-69.1, before the coefficients are rounded.
+    # Relative error 2**-69.1, before rounding.
     ("log_ratio_tail", "double"): (
         0.39999999999999725, 0.2857142857157664, 0.22222222191363197, 0.18181821516122204,
         0.15384407120560623, 0.13341131909961695, 0.11592535155806868, 0.12570411650682775,
     ),
-    # Relative error 2**-27.8, before the coefficients are rounded.
+    # Relative error 2**-27.8, before rounding.
     ("sin", "single"): (
         -0.16666654, 0.008332071, -0.00019503073,
     ),
-    # Relative error 2**-57.6, before the coefficients are rounded.
+    # Relative error 2**-57.6, before rounding.
     ("sin", "double"): (
         -0.1666666666666662, 0.008333333333319842, -0.00019841269827729623, 2.755731296541901e-06,
         -2.5050643656826027e-08, 1.589012828002522e-10,
     ),
-    # Relative error 2**-33.6, before the coefficients are rounded.
+    # Relative error 2**-33.6, before rounding.
     ("cos", "single"): (
         -0.5, 0.041666616, -0.001388651, 2.4367704e-05,
     ),
-    # Relative error 2**-64.0, before the coefficients are rounded.
+    # Relative error 2**-64.0, before rounding.
     ("cos", "double"): (
         -0.5, 0.04166666666666642, -0.0013888888888856474, 2.4801587281278745e-05, -2.7557312395208353e-07,
         2.087549141924384e-09, -1.1348842304913565e-11,
     ),
-    # Relative error 2**-29.1, before the coefficients are rounded.
+    # Relative error 2**-29.1, before rounding.
     ("tan", "single"): (
         0.33333355, 0.13332458, 0.054083604, 0.02115808, 0.0111615425, -0.0003277986, 0.004584,
     ),
-    # Relative error 2**-59.0, before the coefficients are rounded.
+    # Relative error 2**-59.0, before rounding.
     ("tan", "double"): (
         0.3333333333333342, 0.1333333333331951, 0.05396825397603234, 0.02186948831474007,
         0.008863239273514801, 0.0035920869498649232, 0.0014561432902651448, 0.0005883828024557633,
         0.0002454481765401669, 7.92671398189228e-05, 7.494988327167069e-05, -3.530089404672834e-05,
         5.6617938125416654e-05, -2.8184449158213725e-05, 1.0659776256258604e-05,
     ),
-    # Relative error 2**-27.6, before the coefficients are rounded.
+    # Relative error 2**-27.6, before rounding.
     ("asin", "single"): (
         0.16666752, 0.07495298, 0.04547032, 0.024179783, 0.04216586,
     ),
-    # Relative error 2**-55.9, before the coefficients are rounded.
+    # Relative error 2**-55.9, before rounding.
     ("asin", "double"): (
         0.16666666666665408, 0.0750000000033692, 0.044642856828395354, 0.030381959134554385,
         0.022371758102197905, 0.017359704048084266, 0.013885242065035249, 0.012169170592796857,
         0.0065281450663544835, 0.019527817902185267, -0.016223573899834177, 0.03191181796768395,
     ),
-    # Relative error 2**-27.5, before the coefficients are rounded.
+    # Relative error 2**-27.5, before rounding.
     ("atan", "single"): (
         -0.33333233, 0.19994228, -0.14175016, 0.10160043, -0.05132645,
     ),
-    # Relative error 2**-57.8, before the coefficients are rounded.
+    # Relative error 2**-57.8, before rounding.
     ("atan", "double"): (
         -0.3333333333333298, 0.19999999999903204, -0.14285714276393424, 0.11111110659935873,
         -0.09090896251668122, 0.07692074013845066, -0.06663811590266064, 0.05858305153454253,
         -0.051220321929241676, 0.041865751829003095, -0.027436042262898332, 0.010117584573258046,
     ),
-    # Relative error 2**-9.1, before the coefficients are rounded.
+    # Relative error 2**-9.1, before rounding.
     ("cbrt", "single"): (
         0.45235938, 0.86379415, -0.42959285, 0.13105309, -0.015756546,
     ),
-    # Relative error 2**-9.1, before the coefficients are rounded.
+    # Relative error 2**-9.1, before rounding.
     ("cbrt", "double"): (
         0.4523593880214256, 0.8637941587162852, -0.4295928572749324, 0.13105309512085564,
         -0.01575654559018898,
     ),
-    # Relative error 2**-56.9, before the coefficients are rounded.
+    # Relative error 2**-56.9, before rounding.
     ("erf", "double"): (
         0.12837916709551256, -0.3761263890318352, 0.11283791670944188, -0.026866170643111937,
         0.0052239776061219195, -0.0008548325929463976, 0.00012055293581000309, -1.4924712375223848e-05,
         1.644713242157061e-06, -1.6206319953556524e-07, 1.3711006116481018e-08, -7.779514894398355e-10,
     ),
-    # Relative error 2**-24.6, before the coefficients are rounded.
+    # Relative error 2**-24.6, before rounding.
     ("erf_odds", "single"): (
         0.12837921, 0.3422197, 0.08048029, 0.012589789, 0.0014602069, 9.3328825e-05, 2.512802e-05,
         -1.5934954e-06, 2.1883136e-07,
     ),
-    # Relative error 2**-30.9, before the coefficients are rounded.
+    # Relative error 2**-30.9, before rounding.
     ("erfc", "widened"): (
         0.2329951184164748, -0.13962110783274148, 0.015379675868941192, 0.06809670836272919,
         -0.10103954336620342, 0.0937366092093563, -0.06632654072656298, 0.037149888021205495,
         -0.016212827647700746, 0.005072269358208642, -0.0007270887842681098, -0.0002451585899065417,
         0.00012041527619015846,
     ),
-    # Relative error 2**-59.5, before the coefficients are rounded.
+    # Relative error 2**-59.5, before rounding.
     ("erfc", "double"): (
         0.2329951186255525, -0.13962111684056253, 0.015379652102619622, 0.06809705425469532,
         -0.10103906603629771, 0.0937328349982563, -0.06633036581236021, 0.03716751553897683,

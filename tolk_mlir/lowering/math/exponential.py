@@ -1,4 +1,4 @@
-"""Exponentials and hyperbolic functions. All start from `x = n * ln 2 + r`, with a whole `n` and a small `r`."""
+"""Exponentials and hyperbolic functions. All start from `x = n * ln 2 + r`, with `n` whole and `r` small."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ def cosh(f: Floats, x: Value) -> Value:
 
 
 def tanh(f: Floats, x: Value) -> Value:
-    """The addition formula for `n * ln 2 / 2 + r`, whose first term has the tanh `(2**n - 1) / (2**n + 1)`."""
+    """The addition formula for `n * ln 2 / 2 + r`, whose first term's tanh is `(2**n - 1) / (2**n + 1)`."""
     limit = (f.digits + 4) * math.log(2) / 2
     x = f.clamp(x, -limit, limit)
     n, bits = f.nearest(x, 2 * LOG2_E, f.bias)

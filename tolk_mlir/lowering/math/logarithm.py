@@ -65,7 +65,7 @@ def log2(f: Floats, x: Value) -> Value:
 
 
 def extended_log(f: Floats, x: Value) -> tuple[Value, Value]:
-    """The logarithm of a double as a sum of two, within about 2**-63. If the first is not finite, it is all."""
+    """A double's logarithm as a sum of two, within about 2**-63. If the first is not finite, it is all."""
     m, e = decompose(f, x)
     d, (below, below_low) = m - 1.0, f.exact_sum(1.0, m)
     s = d / below

@@ -1,8 +1,8 @@
 """Reduces an angle of any size to `r + quadrant * pi / 2`, with `|r|` at most a little over `pi / 4`.
 
 A small angle has multiples of pi / 2 subtracted, in parts (Cody and Waite). A large one, on a branch that is
-rarely taken, is multiplied by just those digits of 2 / pi that affect its last two whole bits and its fraction
-(Payne and Hanek).
+rarely taken, is multiplied by just those digits of 2 / pi that affect its last two whole bits and its
+fraction (Payne and Hanek).
 """
 
 from __future__ import annotations
@@ -33,7 +33,8 @@ def reduce_angle(f: Floats, x: Value) -> tuple[Value, Value]:
     else:
         # The products must be exact, and singles are too short for that.
         limit, wide = 2.0**13, Floats(b, F64.vector(f.type.lanes), f.hardware)
-        r = wide.subtract_multiple(*(b.convert("fpext", v, F64) for v in (x, n)), pieces(PI / 2, 40, 40, 53))
+        angle, count = (b.convert("fpext", value, F64) for value in (x, n))
+        r = wide.subtract_multiple(angle, count, pieces(PI / 2, 40, 40, 53))
         r = b.convert("fptrunc", r, f.type.element)
     large = (x > limit) & (x < math.inf)
 
@@ -82,7 +83,7 @@ def _reduce_double(b: Builder) -> Value:
         total = digits * low_digits + carry
         product.append(total & mask)
         carry = digits * high_digits + (total >> _LIMB)
-    # The product's top 120 bits, as two signed numbers: the first counts 2**-58 quadrants, and the second 2**-118.
+    # The product's top 120 bits, as two signed numbers: in units of 2**-58 and 2**-118 of a quadrant.
     upper, lower = (product[limb] << _LIMB | product[limb - 1] for limb in (-1, -3))
     upper, lower = upper + (lower >> 59), b.binary("ashr", lower << 4, 4)
     quadrant = (upper + (1 << 57)) >> 58
