@@ -33,6 +33,11 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0) -> Pipeline
         *when(not value(settings.DISABLE_FAST_IDIV), Step("tile-fast-division")),
         Step("tile-order", by_structure=value(settings.TUPLE_ORDER), trace=settings.DEBUG_LINEARIZE.value),
         *when(settings.CHECK_OOB.value, Step("tile-check-bounds")),
-        # Lowering: tile-to-llvm.
+        Step(
+            "tile-to-llvm",
+            target=name,
+            merge_accesses=not value(settings.DMC),
+            hardware_math=value(settings.TRANSCENDENTAL) < 2,
+        ),
     ]
     return Pipeline(steps, name)

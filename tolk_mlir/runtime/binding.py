@@ -65,14 +65,14 @@ class Binder:
         return self._plan(tuple(tuple(array.shape) for array in arrays))
 
     def check_updates(self, arrays: Sequence[Any]) -> None:
-        """Refuse NumPy arrays that the program would write but cannot, or whose writes would meet."""
+        """Refuse NumPy arrays that the program would write but cannot, or that overlap another argument."""
         for position in self.updated:
             array, name = arrays[position], self.inputs[position].name
             if not isinstance(array, np.ndarray) or not array.flags.writeable:
                 raise refuse("writeable", f"{name} is written to, so it must be a writeable array")
-            for other in self.updated:
-                if other < position and np.shares_memory(array, arrays[other]):
-                    detail = f"{self.inputs[other].name} and {name} share memory, and both are written to"
+            for number, other in enumerate(arrays):
+                if number != position and isinstance(other, np.ndarray) and np.shares_memory(array, other):
+                    detail = f"{name} is written to, and shares memory with {self.inputs[number].name}"
                     raise refuse("overlap", detail)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -12,6 +13,10 @@ import llvmlite.binding as llvm
 from tolk_mlir.outcome import BackendRejected, CauseAt, Phase, Severity
 
 _serial = itertools.count()
+
+# A child forked while another thread is inside LLVM would find its lock taken for ever.
+_lock = llvm.ffi.lib._lock._lock
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)
 
 
 @cache

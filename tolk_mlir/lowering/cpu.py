@@ -1,0 +1,24 @@
+"""From a module at the llvm stage to CPU code."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from xdsl.dialects.builtin import ModuleOp
+
+from tolk_mlir.artifact.program import Program
+from tolk_mlir.lowering.codegen import emit_assembly, emit_object
+from tolk_mlir.lowering.program import assemble, kernel_texts, llvm_ir
+from tolk_mlir.lowering.support import support_object
+from tolk_mlir.targets.description import Target
+
+__all__ = ["assembly", "build_program", "llvm_ir"]
+
+
+def build_program(module: ModuleOp, target: Target) -> Program:
+    program = assemble(module, target, lambda text: emit_object(text, target))
+    return replace(program, support=support_object(target.triple))
+
+
+def assembly(module: ModuleOp, target: Target) -> str:
+    return "\n".join(emit_assembly(text, target) for text in kernel_texts(module, target).values())

@@ -1,0 +1,100 @@
+"""The CPU's part of tile expansion: one thread with no lanes or warps, which runs a range of tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from xdsl.dialects import llvm
+from xdsl.ir import Operation
+
+from tolk_mlir.algebra.index import Index, product
+from tolk_mlir.artifact.program import ALIGNMENT
+from tolk_mlir.dialects import tile
+from tolk_mlir.lowering.backend import Backend, unsupported
+from tolk_mlir.lowering.builder import Builder, Value
+from tolk_mlir.lowering.expansion import Expansion
+from tolk_mlir.lowering.indices import Indices
+from tolk_mlir.lowering.types import I32, I64, PTR, Type
+from tolk_mlir.targets.description import Target
+
+
+class CpuBackend(Backend):
+    INPUT_ALIGNMENT = 1
+    OUTPUT_ALIGNMENT = SCRATCH_ALIGNMENT = ALIGNMENT
+
+    def __init__(self, function: tile.FuncOp, sizes: Sequence[str], target: Target) -> None:
+        if function.threads > 1:
+            raise unsupported(
+                "threads", f"@{function.sym_name.data} has lane or warp digits, which a CPU lacks"
+            )
+        b = self.b = Builder(function.sym_name.data, [PTR, I64, I64, PTR, PTR], target=target)
+        slots, self._begin, self._end, self.scratch, self.error = b.parameters
+        self.buffers = [b.load(PTR, b.offset(slots, slot, I64)) for slot in range(len(function.block.args))]
+        self.indices = Indices(b, narrow_scalars=False)
+        for slot, name in enumerate(sizes, len(self.buffers)):
+            self.indices.symbol(name, b.load(I64, b.offset(slots, slot, I64)))
+        self._streamed = False
+
+    def for_each_task(self, extents: Sequence[Index], body: Callable[[Sequence[Index]], None]) -> None:
+        b, indices, begin, end = self.b, self.indices, self._begin, self._end
+        if not extents:
+            with b.when(begin < end):
+                body(())
+            return
+        *outer, last = extents
+        if not outer:
+            b.loop(begin, end, lambda task: body([indices.variable(task, last)]))
+            return
+
+        # The last variable gets a loop of its own, so that the divisions are done once a row.
+        def row(task: Value) -> tuple[Value, list[Value]]:
+            length = indices.value(last, I64)
+            number = b.binary("udiv", task, length)
+            first = task - number * length
+            stop = b.intrinsic("llvm.smin", I64, length, first + end - task)
+            coordinates = indices.ranges.unravel(indices.variable(number, product(outer)), outer)
+            position = [
+                indices.variable(indices.value(c, I64), e) for c, e in zip(coordinates, outer, strict=True)
+            ]
+            b.loop(
+                first, stop, lambda column: body([*position, indices.variable(column, last)]), nonempty=True
+            )
+            following = task + stop - first
+            return following < end, [following]
+
+        b.repeat([begin], row, begin < end)
+
+    def finish(self) -> llvm.FuncOp:
+        # On x86, nothing else orders non-temporal stores before the pool's report that the task is done.
+        if self._streamed and self.b.target.triple.startswith("x86"):
+            self.b.intrinsic_effect("llvm.x86.sse.sfence", [])
+        return self.b.finish()
+
+    def load(self, type_: Type, address: Value, mask: Value | None, align: int) -> Value:
+        if mask is None:
+            return self.b.load(type_, address, align)
+        return self.b.intrinsic_effect("llvm.masked.load", [type_], address, mask, self.b.const(type_, 0))[0]
+
+    def store(self, value: Value, address: Value, mask: Value | None, align: int, streaming: bool) -> None:
+        if mask is not None:
+            self.b.intrinsic_effect("llvm.masked.store", [], value, address, mask)
+            return
+        size = value.type.lanes * value.type.bits // 8
+        streaming = streaming and 16 <= min(size, self.b.target.vector_bytes) <= align
+        self._streamed |= streaming
+        self.b.store(value, address, align, nontemporal=streaming)
+
+    def masks(self, element: Type) -> bool:
+        return ("avx512bw" if element.bits < 32 else "avx512f") in self.b.target.features
+
+    def gathers(self, element: Type) -> bool:
+        # Where there is no such instruction, LLVM's own expansion compiles faster than ours would.
+        return True
+
+    def prefetch(self, address: Value) -> None:
+        read, keep_in_all_caches, data = (self.b.const(I32, flag) for flag in (0, 3, 1))
+        self.b.intrinsic_effect("llvm.prefetch", [], address, read, keep_in_all_caches, data)
+
+    def expand(self, expansion: Expansion, op: Operation) -> None:
+        if not isinstance(op, tile.BarrierOp):
+            super().expand(expansion, op)

@@ -1,0 +1,193 @@
+"""Index expressions and conditions as instructions.
+
+By the time an expression gets here, its variables are values in registers, or `element(lanes)`: the number of
+a vector's lane. Terms are added outermost first and the constant last, so that the builder hoists the longest
+possible prefix, and neighbouring registers differ only in an address's displacement.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from itertools import groupby
+
+from tolk_mlir.algebra.index import NEVER, Call, Condition, Index, Monomial, variables_of
+from tolk_mlir.algebra.ranges import Ranges
+from tolk_mlir.lowering.builder import Builder, Value
+from tolk_mlir.lowering.types import I1, I32, I64, Type
+
+_SMALL = 1 << 30
+"""Values below this in size are computed in 32 bits, where one more addition cannot overflow."""
+
+
+class Indices:
+    def __init__(self, b: Builder, *, narrow_scalars: bool) -> None:
+        self.b = b
+        self.ranges = Ranges()
+        self._narrow_scalars = narrow_scalars
+        self._values: dict[str, Value] = {}
+        self._variables: dict[tuple[Value, Index], Index] = {}
+        self._elements: dict[str, int] = {}
+        self._varying: set[str] = set()
+        self._conditions: dict[Condition, Condition] = {}
+
+    def symbol(self, name: str, value: Value) -> None:
+        self._values[name] = value
+
+    def variable(self, value: Value, extent: Index) -> Index:
+        """A variable for `value`, a scalar or a vector, which lies in `[0, extent)`."""
+        if (value, extent) not in self._variables:
+            # No name in the IR can begin like this.
+            name = f"#{len(self._variables)}"
+            self._variables[value, extent] = self.ranges.declare(name, extent)
+            self._values[name] = value
+            if value.type.lanes > 1:
+                self._varying.add(name)
+        return self._variables[value, extent]
+
+    def element(self, lanes: int) -> Index:
+        if lanes == 1:
+            return Index.of(0)
+        name = f"#element{lanes}"
+        self._elements[name] = lanes
+        self._varying.add(name)
+        return self.ranges.declare(name, lanes)
+
+    def split(self, index: Index) -> tuple[Index, Index]:
+        """The part that is the same in all lanes, with the constant, and the rest."""
+        parts: tuple[list[tuple[Monomial, int]], ...] = [], []
+        for term in index.terms:
+            parts[any(not self._varying.isdisjoint(variables_of(atom)) for atom in term[0])].append(term)
+        return Index(tuple(parts[0]), index.offset), Index(tuple(parts[1]), 0)
+
+    def by_lane(self, index: Index) -> tuple[int, ...] | None:
+        """The value in each lane, if that is known now and is not plainly one number."""
+        name, *others = index.variables or ("",)
+        if others or name not in self._elements:
+            return None
+        return tuple(index.evaluate({name: lane}) for lane in range(self._elements[name]))
+
+    def in_lane(self, index: Index, lanes: int, lane: int) -> Index:
+        """What `index` is in one lane of a vector of `lanes`."""
+        values: dict[str, Index | int] = {}
+        for name in sorted(index.variables & self._varying):
+            if name not in self._elements:
+                values[name] = self.variable(
+                    self.b.extract(self._values[name], lane), self.ranges.extents[name]
+                )
+            elif self._elements[name] == lanes:
+                values[name] = lane
+        return index.substitute(values)
+
+    def is_small(self, *indices: Index) -> bool:
+        return all(abs(end) < _SMALL for index in indices for end in self.ranges.interval(index))
+
+    def width(self, *indices: Index) -> Type:
+        """The integer type to compute these in."""
+        worthwhile = self._narrow_scalars or any(not self._varying.isdisjoint(i.variables) for i in indices)
+        return I32 if worthwhile and self.is_small(*indices) else I64
+
+    def value(self, index: Index, element: Type) -> Value:
+        """`index`, wrapped to `element`: a vector if it differs from lane to lane, and otherwise a scalar."""
+        if (lanes := self.by_lane(index)) is not None:
+            return self.b.const(element.vector(len(lanes)), lanes)
+        uniform, varying = self.split(index)
+        if not varying.terms:
+            return self._sum(self._terms(uniform, element), element) + index.offset
+        known = Index(tuple(t for t in varying.terms if self.by_lane(Index((t,), 0))), index.offset)
+        total = self._sum(self._terms(varying - Index(known.terms, 0), element), element)
+        return self.value(uniform - index.offset, element) + total + self.value(known, element)
+
+    def address(self, base: Value, index: Index, element: Type) -> Value:
+        """The address of element `index`, which is the same in all lanes."""
+        terms = Index(index.terms, 0)
+        width = self.width(terms, *(Index((term,), 0) for term in terms.terms))
+        if width is I32:
+            base = self.b.offset(base, self.value(terms, I32), element)
+        else:
+            for _, group in groupby(self._terms(terms, I64), key=lambda term: term.scope.depth):
+                base = self.b.offset(base, self._sum(group, I64), element)
+        return self.b.offset(base, index.offset, element)
+
+    def simplify(self, condition: Condition) -> Condition:
+        if condition not in self._conditions:
+            self._conditions[condition] = self.ranges.condition(map(self._without_lanes, condition))
+        return self._conditions[condition]
+
+    def test(self, condition: Condition) -> tuple[Value, Value]:
+        """A scalar and a mask that both hold where `condition` does. Each is a scalar constant if it can be."""
+        b = self.b
+        condition = self.simplify(condition) if condition else ()
+        guard = mask = b.const(I1, condition != NEVER)
+        for part in condition if condition != NEVER else ():
+            uniform, varying = self.split(Index(part.terms, 0))
+            if varying.terms:
+                mask &= self._mask(varying + part.offset, -uniform)
+            else:
+                width = self.width(uniform, Index.of(part.offset))
+                guard &= self.value(uniform, width) >= -part.offset
+        if isinstance(mask.constant, int):
+            return guard & mask.constant, b.const(I1, True)
+        return guard, mask
+
+    def _without_lanes(self, part: Index) -> Index:
+        """`16*k + element < 64` holds in all of 16 lanes or in none."""
+        uniform, varying = self.split(part)
+        step = Index(uniform.terms, 0).divisor
+        if varying.terms and step > 1:
+            quotient, _ = self.ranges.divmod(part, step)
+            if self._varying.isdisjoint(quotient.variables):
+                return quotient
+        return part
+
+    def _mask(self, varying: Index, bound: Index) -> Value:
+        b = self.b
+        if not self.is_small(varying):
+            return self.value(varying, I64) >= self.value(bound, I64)
+        if self.is_small(bound):
+            return self.value(varying, I32) >= self.value(bound, I32)
+        limit = b.intrinsic("llvm.smin", I64, self.value(bound, I64), b.const(I64, _SMALL))
+        limit = b.intrinsic("llvm.smax", I64, limit, b.const(I64, -_SMALL))
+        return self.value(varying, I32) >= b.convert("trunc", limit, I32)
+
+    def _sum(self, values: Iterable[Value], element: Type) -> Value:
+        return sum(values, self.b.const(element, 0))
+
+    def _terms(self, index: Index, element: Type) -> list[Value]:
+        terms = []
+        for monomial, coefficient in index.terms:
+            factors = sorted((self._atom(atom, element) for atom in monomial), key=_outermost_first)
+            terms.append(math.prod(factors, start=self.b.const(element, coefficient)))
+        return sorted(terms, key=_outermost_first)
+
+    def _atom(self, atom: str, element: Type) -> Value:
+        if (lanes := self.by_lane(Index.var(atom))) is not None:
+            return self.b.const(element.vector(len(lanes)), lanes)
+        value = self._call(atom) if isinstance(atom, Call) else self._values[atom]
+        return self.b.resize(value, element, signed=True)
+
+    def _call(self, atom: Call) -> Value:
+        b, width = self.b, self.width(*atom.args)
+        if atom.kind == "bits":
+            value = self.value(atom.args[0], width)
+            zeros = b.intrinsic("llvm.ctlz", value.type, value, b.const(I1, False))
+            return b.select(value > 0, width.bits - zeros, 0)
+        left, right = b.match(*(self.value(argument, width) for argument in atom.args))
+        if atom.kind in ("min", "max"):
+            return b.intrinsic(f"llvm.s{atom.kind}", left.type, left, right)
+        divisor = b.select(right > 0, right, 1)
+        if isinstance(divisor.constant, int) and divisor.constant.bit_count() == 1:
+            quotient = b.binary("ashr", left, divisor.constant.bit_length() - 1)
+            if atom.kind == "mod":
+                return left & divisor - 1
+        elif self.ranges.nonnegative(atom.args[0]):
+            quotient = b.binary("udiv", left, divisor)
+        else:
+            # For a negative a, floor(a / d) is ~(~a / d).
+            sign = b.binary("ashr", left, width.bits - 1)
+            quotient = b.binary("udiv", left ^ sign, divisor) ^ sign
+        return left - quotient * divisor if atom.kind == "mod" else b.select(right > 0, quotient, 0)
+
+
+def _outermost_first(value: Value) -> tuple[int, int]:
+    return value.scope.depth, value.type.lanes
