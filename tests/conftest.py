@@ -1,5 +1,29 @@
 import pytest
 
+from tolk_mlir import settings
+
+DEVICES = ["cpu"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="append",
+        help=f"run the tests that take a device on this one, such as cuda (default: {', '.join(DEVICES)})",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "any_device" in metafunc.fixturenames:
+        metafunc.parametrize("any_device", metafunc.config.getoption("device") or DEVICES)
+
+
+@pytest.fixture
+def device(any_device):
+    """The name of each device in turn. A schedule that fails is an error, and does not fall back."""
+    with settings.context(BEAM_STRICT_MODE=True):
+        yield any_device
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

@@ -14,7 +14,7 @@ import numpy as np
 from xdsl.ir import Block, SSAValue
 
 from tolk_mlir.algebra.index import Condition
-from tolk_mlir.dialects import kernel, named, tile
+from tolk_mlir.dialects import kernel, named, staging, tile
 from tolk_mlir.dialects.named import buffer_of, named_of
 from tolk_mlir.interpreter import scalars
 from tolk_mlir.interpreter.faults import Fault
@@ -47,6 +47,7 @@ class _Task:
             zip(axes, np.indices(list(axes.values()), sparse=True), strict=True)
         )
         self.values: dict[SSAValue, Any] = {}
+        self.queued: dict[SSAValue, list[tuple[Array, Array]]] = {}
         self.failed = False
 
     def shape(self, axes: Iterable[str]) -> tuple[int, ...]:
@@ -122,10 +123,31 @@ class _Task:
                 for self.variables[op.variable.data] in steps:
                     operands = self.run(op.block, operands)
                 return operands
-            case tile.AllocOp():
+            case tile.AllocOp() | staging.MatrixBase():
                 buffer = buffer_of(op.result)
                 return [Memory(undefined(buffer.size.evaluate(self.variables), buffer.dtype))]
-            case tile.PrefetchOp() | tile.BarrierOp():
+            case tile.PrefetchOp() | tile.BarrierOp() | staging.CommitOp() | staging.WaitOp():
+                return []
+            case staging.CopyOp():
+                shape = self.shape(op.varies_along())
+                offsets, active = self._access(op, shape)
+                loaded = np.zeros(shape, operands[0].elements.dtype)
+                loaded[active] = operands[0].load(op, offsets[active], self.number)
+                places = np.broadcast_to(op.place.data.evaluate(self.variables), shape)
+                if isinstance(op.target.owner, staging.QueueOp):
+                    self.queued.setdefault(op.target, []).append((places, loaded))
+                else:
+                    operands[1].store(op, places, loaded, self.number)
+                return []
+            case staging.ProducerOp():
+                return self.run(op.body.block, ())
+            case staging.ReceiveOp():
+                if not self.queued.get(op.queue):
+                    raise Fault(op, "waits for a matrix that the producer never sends")
+                operands[0].store(op, *self.queued[op.queue].pop(0), self.number)
+                return []
+            case staging.ReleaseOp():
+                operands[0].elements[:] = undefined(operands[0].elements.size, buffer_of(op.queue).dtype)
                 return []
         raise Fault(op, "has no meaning in the interpreter")
 
@@ -133,7 +155,7 @@ class _Task:
         positions = {source.variable.data: self.values[source.result] for source in op.positions()}
         return self.variables | positions if positions else self.variables
 
-    def _access(self, op: named.LoadBase | named.StoreBase, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    def _access(self, op: named.LoadBase | named.StoreBase | staging.CopyOp, shape: tuple[int, ...]) -> tuple[Array, Array]:
         scope = self._scope(op)
         offsets, active = op.offset.data.evaluate(scope), _holds(op.condition.data, scope)
         return np.broadcast_to(offsets, shape), np.broadcast_to(active, shape)
