@@ -276,6 +276,14 @@ class SerialOp(AxisLoopOp):
 
     name = "kernel.serial"
 
+    def verify_(self) -> None:
+        super().verify_()
+        require(
+            len({named_of(result).axes for result in self.results}) < 2, "the states differ in their axes"
+        )
+        for op in self.block.ops:
+            require(not isinstance(op, AxisLoopOp), f"{op.name} cannot be inside a serial loop")
+
 
 @irdl_op_definition
 class YieldOp(named.YieldBase):

@@ -27,9 +27,35 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0) -> Pipeline
 
     # Each line is  Step("pass-name", target=name, option=value(settings.X)),  or  *when(on_gpu, Step(...)),
     steps: list[Step] = [
-        # Graph: tolk-simplify, tolk-online-softmax, tolk-split-reductions, tolk-legalize-dtypes.
-        # Kernel: tolk-fuse, kernel-reshape-axes, kernel-plan-memory, kernel-schedule.
-        # Tile: kernel-to-tile, then the tile passes.
+        # Graph.
+        Step("tolk-simplify"),
+        Step("tolk-online-softmax"),
+        *when(
+            value(settings.SPLIT_REDUCEOP),
+            Step(
+                "tolk-split-reductions",
+                target=name,
+                threshold=value(settings.REDUCEOP_SPLIT_THRESHOLD),
+                size=value(settings.REDUCEOP_SPLIT_SIZE),
+            ),
+            Step("tolk-split-scans", target=name),
+        ),
+        Step("tolk-legalize-dtypes", emulated=value(settings.EMULATED_DTYPES)),
+        # Kernel.
+        Step("tolk-fuse", max_buffers=value(settings.MAX_KERNEL_BUFFERS)),
+        Step("kernel-merge-axes"),
+        Step("kernel-share-reciprocals"),
+        *when(not on_gpu, Step("kernel-widen-factors")),
+        Step("kernel-plan-memory", share=not value(settings.NO_MEMORY_PLANNER)),
+        Step(
+            "kernel-schedule",
+            target=name,
+            optimize=not value(settings.NOOPT),
+            stage=value(settings.STAGE),
+            matrix_vector=value(settings.MV),
+        ),
+        # Tile.
+        Step("kernel-to-tile"),
         *when(not value(settings.DISABLE_FAST_IDIV), Step("tile-fast-division")),
         Step("tile-order", by_structure=value(settings.TUPLE_ORDER), trace=settings.DEBUG_LINEARIZE.value),
         *when(settings.CHECK_OOB.value, Step("tile-check-bounds")),

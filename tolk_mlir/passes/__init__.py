@@ -19,8 +19,20 @@ from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
 # Each line is  "pass-name": "module.under.tolk_mlir:Class".
 PASSES: dict[str, str] = {
     # Graph.
+    "tolk-simplify": "passes.graph.simplify:SimplifyPass",
+    "tolk-online-softmax": "passes.graph.online_softmax:OnlineSoftmaxPass",
+    "tolk-split-reductions": "passes.graph.split_reductions:SplitReductionsPass",
+    "tolk-split-scans": "passes.graph.split_scans:SplitScansPass",
+    "tolk-legalize-dtypes": "passes.graph.legalize_dtypes:LegalizeDTypesPass",
     # Kernel.
+    "tolk-fuse": "passes.fusion.fuse:FusePass",
+    "kernel-merge-axes": "passes.kernel.merge_axes:MergeAxesPass",
+    "kernel-share-reciprocals": "passes.kernel.share_reciprocals:ShareReciprocalsPass",
+    "kernel-widen-factors": "passes.kernel.widen_factors:WidenFactorsPass",
+    "kernel-plan-memory": "passes.kernel.plan_memory:PlanMemoryPass",
+    "kernel-schedule": "passes.schedule.choose:SchedulePass",
     # Tile.
+    "kernel-to-tile": "passes.tiling.to_tile:KernelToTilePass",
     "tile-fast-division": "passes.tile.fast_division:FastDivisionPass",
     "tile-order": "passes.tile.order:OrderPass",
     "tile-check-bounds": "passes.tile.check_bounds:CheckBoundsPass",

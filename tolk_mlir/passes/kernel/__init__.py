@@ -1,0 +1,1 @@
+"""Passes from the kernel dialect to itself."""

@@ -1,0 +1,46 @@
+"""Give each kernel that has no schedule the one that the target's heuristics choose.
+
+A schedule that is already there is checked, and kept.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from tolk_mlir.dialects import kernel
+from tolk_mlir.dialects.attributes import ScheduleAttr
+from tolk_mlir.passes.schedule.actions import apply_actions
+from tolk_mlir.passes.schedule.outline import Outline
+from tolk_mlir.targets import get_target
+
+HEURISTICS = {"cpu": "tolk_mlir.passes.schedule.cpu:choose"}
+"""By target family: a function from an outline, the target and this pass to a tuple of actions."""
+
+
+@dataclass(frozen=True)
+class SchedulePass(ModulePass):
+    """Choose a schedule for each kernel that has none."""
+
+    name = "kernel-schedule"
+
+    target: str = "host"
+    optimize: bool = True
+    """Off, a kernel gets only what it needs to run."""
+    stage: bool = True
+    """Whether operands that must be decoded, or that a tensor core reads, may be staged."""
+    matrix_vector: bool = True
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        target = get_target(self.target)
+        choose = pkgutil.resolve_name(HEURISTICS[target.family])
+        for function in op.ops:
+            if isinstance(function, kernel.FuncOp):
+                outline = Outline(function)
+                if function.schedule.data is None:
+                    function.schedule = ScheduleAttr.new(choose(outline, target, self))
+                apply_actions(outline, function.schedule.data or ())

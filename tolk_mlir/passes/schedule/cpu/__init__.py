@@ -1,0 +1,33 @@
+"""Heuristics for CPUs, from the target's vector width, register count, caches and cores.
+
+The order of a sum depends on the first three alone, so results are the same on any number of cores.
+"""
+
+from __future__ import annotations
+
+from tolk_mlir.algebra.actions import Action
+from tolk_mlir.dialects import kernel
+from tolk_mlir.passes.schedule.choose import SchedulePass
+from tolk_mlir.passes.schedule.cpu.attention import plan_attention
+from tolk_mlir.passes.schedule.cpu.common import CpuDraft
+from tolk_mlir.passes.schedule.cpu.product import plan_product
+from tolk_mlir.passes.schedule.cpu.streams import plan_streams
+from tolk_mlir.passes.schedule.outline import Outline
+from tolk_mlir.targets import Target
+
+
+def choose(outline: Outline, target: Target, options: SchedulePass) -> tuple[Action, ...]:
+    if not options.optimize:
+        return ()
+    draft = CpuDraft(outline, target, options)
+    only = outline.reductions[0] if len(outline.reductions) == 1 and not outline.loops else None
+    if (
+        isinstance(only, kernel.ContractOp)
+        and outline.is_product(only)
+        and set(outline.effects.values()) == {only.named.axes}
+    ):
+        plan_product(draft, only)
+    elif not plan_attention(draft):
+        plan_streams(draft)
+    draft.finish()
+    return draft.actions()

@@ -1,0 +1,51 @@
+"""A fold over blocks of scores, as attention is, with many rows.
+
+The vectors run along the rows (the queries). Each row's maximum and sum then stay in their own element, with no
+reduction across a vector; keys and values are broadcast from where they lie; and only the queries are packed.
+"""
+
+from __future__ import annotations
+
+from tolk_mlir.dialects import kernel
+from tolk_mlir.dialects.named import named_of
+from tolk_mlir.passes.schedule.cpu.common import CpuDraft
+from tolk_mlir.passes.schedule.draft import digits
+from tolk_mlir.passes.schedule.outline import Reduction
+
+HEIGHT = 4
+MASKED_BLOCK = 64
+"""Keys in a block where blocks are skipped: smaller ones waste less along the edge of the mask."""
+BLOCK = 128
+
+
+def plan_attention(draft: CpuDraft) -> bool:
+    outline = draft.outline
+    fold = outline.loops[0] if len(outline.loops) == 1 else None
+    if not isinstance(fold, kernel.FoldOp):
+        return False
+    products = [op for op in outline.reductions if isinstance(op, kernel.ContractOp)]
+    weighted = next((op for op in products if op.parent_op() is fold), None)
+    if weighted is None:
+        return False
+    rows, columns = outline.own_axes(weighted)
+    row = max((axis for axis in outline.independent if axis in rows), key=draft.size, default=None)
+    lanes, key = draft.lanes(weighted.named.dtype), fold.axis.data
+    if row is None or 2 * draft.size(row) < lanes:
+        return False
+    vectors = min(4, (draft.target.vector_registers - 1) // (HEIGHT + 1))
+    draft.tiles = {row: draft.vectors(row, lanes, vectors), key: digits(min(HEIGHT, draft.size(key)))}
+    if columns:
+        column = outline.in_order(columns)[-1]
+        draft.tiles[column] = digits(min(HEIGHT, draft.size(column)))
+    draft.blocks[key] = MASKED_BLOCK if fold.condition.data else BLOCK
+    draft.parallel = [*(axis for axis in outline.independent if axis != row), row]
+    for op in fold.block.ops:
+        if isinstance(op, Reduction) and not isinstance(op.operands[0].owner, kernel.LoadOp):
+            draft.staged[op.operands[0]] = {}
+    for factor in (factor for op in products for factor in (op.left, op.right) if factor not in draft.staged):
+        axes = named_of(factor).axes
+        if row in axes and key not in axes:
+            draft.stage_copy(factor, row)
+        elif row not in axes and isinstance(factor.owner, kernel.ApplyOp) and draft.options.stage:
+            draft.stage_copy(factor)
+    return True

@@ -1,0 +1,102 @@
+"""What the CPU heuristics share: vector widths, the cost of an access, copies into scratch, and tails."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from xdsl.ir import SSAValue
+
+from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.algebra.layout import Layout
+from tolk_mlir.dialects import kernel
+from tolk_mlir.dialects.named import named_of
+from tolk_mlir.passes.schedule.choose import SchedulePass
+from tolk_mlir.passes.schedule.draft import Draft, digits, round_up
+from tolk_mlir.passes.schedule.outline import Access, Outline
+from tolk_mlir.targets import Target
+
+
+class CpuDraft(Draft):
+    def __init__(self, outline: Outline, target: Target, options: SchedulePass) -> None:
+        super().__init__(outline)
+        self.target, self.options = target, options
+        self.serial = {loop.axis.data for loop in outline.loops if isinstance(loop, kernel.SerialOp)}
+
+    def size(self, axis: str) -> int:
+        return max(self.outline.size([axis]), 1)
+
+    def lanes(self, dtype: DType) -> int:
+        return self.target.vector_bytes // dtype.itemsize
+
+    def vectors(self, axis: str, lanes: int, most: int) -> Layout:
+        """Up to `most` vectors, and no more or wider ones than the axis can fill."""
+        lanes = min(lanes, 1 << (self.size(axis) - 1).bit_length())
+        return digits(min(most, -(-self.size(axis) // lanes)), lanes)
+
+    def across(self, access: Access, axis: str) -> str | None:
+        """If the access is strided along `axis`, an axis along which a register transpose would make it dense."""
+        if access.stride(axis) in (0, 1, -1, None) or axis not in access.axes:
+            return None
+        dense = (
+            other for other in self.outline.in_order(access.axes - self.serial) if access.stride(other) == 1
+        )
+        return max(dense, key=self.size, default=None)
+
+    def access_cost(self, access: Access, axis: str, lanes: int) -> float:
+        """Roughly, the instructions that one vector along `axis` takes."""
+        stride = access.stride(axis)
+        if stride in (0, 1, -1):
+            return 1
+        if stride is None:
+            return 3 * lanes
+        if other := self.across(access, axis):
+            return math.log2(lanes) + 2 + lanes / min(lanes, self.size(other)) / 2
+        return 2 * stride if 0 < stride <= 4 and isinstance(access.op, kernel.LoadOp) else 1.5 * lanes
+
+    def transposes(self, accesses: Iterable[Access], axis: str, lanes: int) -> dict[str, Layout]:
+        """The register tiles that turn the strided ones among `accesses` into dense ones."""
+        accesses = [access for access in accesses if axis in access.axes]
+        largest = max((self.outline.size(access.axes) for access in accesses), default=0)
+        others = [
+            self.across(access, axis) for access in accesses if self.outline.size(access.axes) == largest
+        ]
+        return {
+            other: digits(min(lanes, self.size(other))) for other in [other for other in others if other][:1]
+        }
+
+    def stage_copy(self, value: SSAValue, along: str | None = None) -> None:
+        """Stage `value` by vectors along an axis: the one given, or the one that is cheapest to read."""
+        dtype, axes = named_of(value)
+        loads, lanes = self.outline.loads_under(value), self.lanes(dtype)
+        tiles: dict[str, Layout] = dict.fromkeys(axes, ())
+
+        def per_element(axis: str) -> float:
+            return sum(self.access_cost(load, axis, lanes) for load in loads) / min(lanes, self.size(axis))
+
+        along = along or min(self.outline.in_order(axes), key=per_element, default=None)
+        if along is not None:
+            across = self.transposes(loads, along, lanes)
+            own = self.tiles.get(along, ())
+            is_vector = bool(own) and own[-1:] == self.vectors(along, lanes, 1)
+            tiles |= {**across, along: own if is_vector and not across else self.vectors(along, lanes, 1)}
+        self.staged[value] = tiles
+
+    def granule(self, axis: str) -> int:
+        return math.lcm(*(size for tiled, size in self.tiled_anywhere() if tiled == axis))
+
+    def even_block(self, axis: str, most: int) -> int:
+        """A block of about `most` or less that cuts the axis into nearly equal parts."""
+        granule, size = self.granule(axis), self.size(axis)
+        most = max(most // granule, 1) * granule
+        if not self.outline.extents[axis].is_constant:
+            return most
+        return round_up(-(-size // -(-size // most)), granule)
+
+    def finish(self) -> None:
+        for axis in (*self.blocks, *self.parallel):
+            self.blocks[axis] = round_up(self.blocks.get(axis, 1), self.granule(axis))
+        for axis, size in self.tiled_anywhere():
+            extent = self.outline.extents[axis]
+            if extent % size != 0 and not (extent.is_constant and int(extent) < size):
+                self.peeled.add(axis)
