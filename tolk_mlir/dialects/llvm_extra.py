@@ -5,12 +5,10 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Self
+from typing import ClassVar
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import (
-    DenseIntOrFPElementsAttr,
-    FloatAttr,
     IntegerAttr,
     IntegerType,
     StringAttr,
@@ -27,37 +25,12 @@ from xdsl.irdl import (
     result_def,
     traits_def,
 )
-from xdsl.parser import Parser
-from xdsl.printer import Printer
 from xdsl.traits import Pure
 
 ORDERINGS = {"": 0, "unordered": 1, "monotonic": 2, "acquire": 4, "release": 5, "acq_rel": 6, "seq_cst": 7}
 """The numbers that loads, stores and the ops below hold for each atomic ordering."""
 
 _ANY_TO_ANY = "attr-dict `:` functional-type(operands, results)"
-
-
-@irdl_op_definition
-class ConstantOp(IRDLOperation):
-    """xDSL prints some floats of a vector, infinities among them, in a form that it reads back as other numbers."""
-
-    name = "llvm.mlir.constant"
-    value = prop_def(IntegerAttr | FloatAttr | DenseIntOrFPElementsAttr)
-    result = result_def()
-    traits = traits_def(Pure())
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        parsed = llvm.ConstantOp.parse(parser)
-        return cls.create(properties=parsed.properties, result_types=parsed.result_types)
-
-    def print(self, printer: Printer) -> None:
-        value, text = self.value, str(self.value)
-        if isinstance(value, DenseIntOrFPElementsAttr):
-            negative_zero = any(value.data.data) and not any(value.get_values())
-            if negative_zero or "0x" in text:
-                text = f'dense<"0x{value.data.data.hex().upper()}"> : {value.type}'
-        printer.print_string(f"({text}) : {self.result.type}")
 
 
 @irdl_op_definition
@@ -166,7 +139,6 @@ class CmpXchgOp(IRDLOperation):
 _OURS = {
     op.name: op
     for op in (
-        ConstantOp,
         FPToSIOp,
         FPToUIOp,
         UIToFPOp,

@@ -109,13 +109,14 @@ def _extreme(b: Builder, name: str, dtype: DType, left: Value, right: Value) -> 
         return b.intrinsic(f"llvm.{'s' if dtype.is_signed else 'u'}{name}", left.type, left, right)
     if not b.target.triple.startswith("x86"):
         return b.intrinsic(f"llvm.{name}imum", left.type, left, right)
-    # This select is x86's own instruction, which gives its second operand for a NaN or for two zeros, as NumPy
-    # does. `llvm.maximum` would also order the zeros, at twice the cost.
+    # This select is x86's own instruction, which gives its second operand for a NaN or for two zeros, as
+    # NumPy does. `llvm.maximum` would also order the zeros, at twice the cost.
     beats = "gt" if name == "max" else "lt"
     if isinstance(right.constant, float) and not math.isnan(right.constant):
         return b.select(b.compare("u" + beats, left, right), left, right)
     plain = b.select(b.compare("o" + beats, left, right), left, right)
-    return b.select(b.compare("uno", left, left), left, plain)
+    # With `left` in place of the constant, LLVM would merge the selects and lose that instruction.
+    return b.select(b.compare("uno", left, left), math.nan, plain)
 
 
 def _shift(b: Builder, name: str, dtype: DType, value: Value, count: Value) -> Value:
@@ -142,7 +143,8 @@ def _truncated_quotient(b: Builder, dtype: DType, left: Value, divisor: Value) -
     sign = "s" if dtype.is_signed else "u"
     if b.target.family != "cpu" or left.type.lanes == 1 or dtype.bits == 64 or divisor.constant is not None:
         return b.binary(f"{sign}div", left, divisor)
-    # There is no vector integer division. In a float with enough bits, the quotient truncates to the exact one.
+    # There is no vector integer division. In a float with enough bits, the quotient truncates to the exact
+    # one.
     left_float, right_float = (
         b.convert(f"{sign}itofp", x, F64 if dtype.bits == 32 else F32) for x in (left, divisor)
     )

@@ -41,6 +41,7 @@ class Backend(ABC):
     buffers: list[Value]
     scratch: Value
     error: Value
+    threads: int = 1
     lane: Index = ZERO
     warp: Index = ZERO
 
@@ -91,6 +92,10 @@ class Backend(ABC):
 
     def tensor_core(self, expansion: Expansion, op: tile.DotOp) -> Tile:
         raise unsupported("tensor_core", f"{self.b.target.name} has no tensor core {op.core.data}")
+
+    def takes(self, op: Operation) -> bool:
+        """Whether `expand` is to have this op even if `Expansion` knows it."""
+        return False
 
     def expand(self, expansion: Expansion, op: Operation) -> None:
         """Any op that `Expansion` does not know, such as a barrier."""

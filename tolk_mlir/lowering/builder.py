@@ -19,7 +19,16 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import DenseArrayBase, IntegerAttr, StringAttr, SymbolRefAttr, UnitAttr, i32, i64
+from xdsl.dialects.builtin import (
+    DenseArrayBase,
+    IntAttr,
+    IntegerAttr,
+    StringAttr,
+    SymbolRefAttr,
+    UnitAttr,
+    i32,
+    i64,
+)
 from xdsl.ir import Attribute, Operation
 
 from tolk_mlir.dialects import llvm_extra
@@ -170,7 +179,7 @@ class Builder(Function):
     def intrinsic_effect(self, name: str, results: Sequence[Type], *arguments: Value) -> list[Value]:
         """A call, right here, of an intrinsic that has side effects or reads memory."""
         properties = {**_text("intrin", name), **segments(len(arguments), 0)}
-        return self._several(llvm.CallIntrinsicOp, results, arguments, properties)
+        return self.several(llvm.CallIntrinsicOp, results, arguments, properties)
 
     def asm(self, text: str, constraints: str, results: Sequence[Type], *arguments: Value) -> list[Value]:
         """Inline assembly with side effects."""
@@ -179,20 +188,20 @@ class Builder(Function):
             "constraints": StringAttr(constraints),
             "has_side_effects": UnitAttr(),
         }
-        return self._several(llvm.InlineAsmOp, results, arguments, properties)
+        return self.several(llvm.InlineAsmOp, results, arguments, properties)
 
     def call(self, callee: str | Value, results: Sequence[Type], *arguments: Value) -> list[Value]:
         """A call through a pointer, or by name; a name that the module does not define is declared."""
         if isinstance(callee, Value):
-            return self._several(llvm.CallOp, results, (callee, *arguments), segments(len(arguments) + 1, 0))
+            return self.several(llvm.CallOp, results, (callee, *arguments), segments(len(arguments) + 1, 0))
         if callee not in self.globals:
             inputs = [argument.type.attribute for argument in arguments]
             signature = llvm.LLVMFunctionType(inputs, results[0].attribute if results else None)
             self.globals[callee] = llvm.FuncOp(callee, signature, llvm.LinkageAttr("external"))
         properties = {"callee": SymbolRefAttr(callee), **segments(len(arguments), 0)}
-        return self._several(llvm.CallOp, results, arguments, properties)
+        return self.several(llvm.CallOp, results, arguments, properties)
 
-    def _several(
+    def several(
         self, op: type[Operation], results: Sequence[Type], arguments: Values, properties: Properties
     ) -> list[Value]:
         if len(results) < 2:
@@ -289,7 +298,7 @@ class Builder(Function):
 
     def compare_exchange(self, address: Value, expected: Value, value: Value) -> list[Value]:
         """The old value, and whether it was `expected` and so was replaced."""
-        return self._several(llvm_extra.CmpXchgOp, (value.type, I1), (address, expected, value), {})
+        return self.several(llvm_extra.CmpXchgOp, (value.type, I1), (address, expected, value), {})
 
     def alloca(self, element: Type, count: int = 1, align: int = 8) -> Value:
         """Stack memory that lasts for the whole call."""
@@ -303,7 +312,7 @@ class Builder(Function):
     def table(self, name: str, element: Type, entries: Sequence[Literal], space: int = 0) -> Value:
         """The address of a constant array. One name must always have the same entries."""
         if name not in self.globals:
-            array = llvm.LLVMArrayType(len(entries), element.as_integer.attribute)
+            array = llvm.LLVMArrayType(IntAttr(len(entries)), element.as_integer.attribute)
             value = table_attribute(element, entries)
             self.globals[name] = llvm.GlobalOp(array, name, "private", space, True, value=value, alignment=64)
         return self.address_of(name, space)
@@ -311,7 +320,10 @@ class Builder(Function):
     def variable(self, name: str, size: int, space: int = 0, align: int = 64) -> Value:
         """The address of `size` zeroed global bytes. With a size of 0, they are defined elsewhere."""
         if name not in self.globals:
-            array, linkage = llvm.LLVMArrayType(size, I8.attribute), "internal" if size else "external"
+            array, linkage = (
+                llvm.LLVMArrayType(IntAttr(size), I8.attribute),
+                "internal" if size else "external",
+            )
             self.globals[name] = llvm.GlobalOp(array, name, linkage, space, alignment=align)
         return self.address_of(name, space)
 

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, FloatAttr, IntegerAt
 from xdsl.ir import Attribute
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.lowering.types import BF16, F16, F32, F64, Type
+from tolk_mlir.lowering.types import BF16, F16, F32, F64, Type, integer
 
 Literal = Any
 """A number, or a tuple with a number for each lane."""
@@ -41,27 +41,34 @@ def _round(type_: Type, text: str) -> tuple[float, Hashable]:
     return number, (type_, number.hex())
 
 
-def constant_attribute(type_: Type, literal: Literal) -> Attribute:
+def constant_attribute(type_: Type, literal: Literal) -> tuple[Type, Attribute]:
+    """The attribute of a constant, and its type: `type_`, or else integers that hold the same bits."""
     # The text keeps 0.0 and -0.0 apart, which Python holds equal.
     return _attribute(type_, literal, repr(literal))
 
 
 @lru_cache(4096)
-def _attribute(type_: Type, literal: Literal, _text: str) -> Attribute:
+def _attribute(type_: Type, literal: Literal, _text: str) -> tuple[Type, Attribute]:
     element: Any = type_.element.attribute
     if type_.lanes == 1:
-        return FloatAttr(literal, element) if type_.is_float else IntegerAttr(literal, element)
+        return type_, FloatAttr(literal, element) if type_.is_float else IntegerAttr(literal, element)
     lanes = literal if isinstance(literal, tuple) else (literal,)
-    return DenseIntOrFPElementsAttr.from_list(VectorType(element, [type_.lanes]), lanes)
+    # xDSL prints a vector's infinities and large whole numbers in a form that it reads back as other numbers,
+    # and zeros of both signs as one zero.
+    if type_.is_float and (len(lanes) > 1 or not abs(literal) < 1e5):
+        type_, element, lanes = type_.as_integer, integer(type_.bits).attribute, _bits(type_.element, lanes)
+    return type_, DenseIntOrFPElementsAttr.from_list(VectorType(element, [type_.lanes]), lanes)
 
 
 def table_attribute(type_: Type, literals: Sequence[Literal]) -> Attribute:
-    """Floats are held as their bits, which xDSL's text keeps exactly."""
+    """Floats are held as their bits."""
     element: Any = type_.as_integer.attribute
-    if type_.is_float:
-        literals = np.array(literals, _FLOATS[type_].numpy).view(f"i{type_.bits // 8}").tolist()
-    entries = [normalize(type_.as_integer, literal)[0] for literal in literals]
+    entries = _bits(type_, literals) if type_.is_float else [normalize(type_, entry)[0] for entry in literals]
     return DenseIntOrFPElementsAttr.from_list(TensorType(element, [len(entries)]), entries)
+
+
+def _bits(type_: Type, floats: Sequence[float]) -> Any:
+    return np.array(floats, _FLOATS[type_].numpy).view(f"i{type_.bits // 8}").tolist()
 
 
 _SIGNED: dict[str, Callable[[int, int], int]] = {

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
 
 from tolk_mlir.artifact.program import Program
 from tolk_mlir.lowering.codegen import emit_assembly, emit_object
+from tolk_mlir.lowering.cpu_legality import check_legal
 from tolk_mlir.lowering.program import assemble, kernel_texts, llvm_ir
 from tolk_mlir.lowering.support import support_object
 from tolk_mlir.targets.description import Target
@@ -16,9 +18,11 @@ __all__ = ["assembly", "build_program", "llvm_ir"]
 
 
 def build_program(module: ModuleOp, target: Target) -> Program:
-    program = assemble(module, target, lambda text: emit_object(text, target))
+    check_legal(module, target)
+    program = assemble(module, target, partial(emit_object, target=target))
     return replace(program, support=support_object(target.triple))
 
 
 def assembly(module: ModuleOp, target: Target) -> str:
+    check_legal(module, target)
     return "\n".join(emit_assembly(text, target) for text in kernel_texts(module, target).values())

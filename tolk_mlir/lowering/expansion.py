@@ -83,7 +83,7 @@ class Expansion:
     def block(self, block: Block) -> None:
         for op in block.ops:
             expander = self._expanders.get(type(op))
-            if expander is None:
+            if expander is None or self.backend.takes(op):
                 self.backend.expand(self, op)
             elif (result := expander(op)) is not None:
                 self.tiles[op.results[0]] = result
@@ -247,7 +247,8 @@ class Expansion:
             ranges.simplify(bound.data.substitute(self.variables)) for bound in (op.start, op.stop)
         )
         trips = ranges.simplify(stop - start)
-        # Counting from zero tells the index algebra the variable's lower bound, which it has no other way to hold.
+        # Counting from zero tells the index algebra the variable's lower bound, which it has no other way to
+        # hold.
         base = start if start.is_constant or trips.is_constant else ZERO
         initial = [register for value in op.operands for register in self.registers_of(value)]
 

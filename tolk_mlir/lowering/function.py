@@ -18,7 +18,6 @@ from xdsl.dialects import llvm
 from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, StringAttr, i32
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from tolk_mlir.dialects.llvm_extra import ConstantOp
 from tolk_mlir.lowering.constants import Literal, constant_attribute, normalize
 from tolk_mlir.lowering.types import Type
 
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from tolk_mlir.lowering.builder import Builder
 
 Properties = Mapping[str, Attribute]
+_NONE: Properties = {}
 
 
 @dataclass(eq=False, slots=True)
@@ -137,11 +137,11 @@ class Function:
     def finish(
         self, *, passthrough: Sequence[tuple[str, str]] = (), linkage: str = "external"
     ) -> llvm.FuncOp:
-        """The function, with `passthrough` as LLVM's `"key"="value"` attributes. A void one need not return."""
+        """`passthrough` gives LLVM's `"key"="value"` attributes. A void function need not have returned."""
         if not self._root.ended:
             self.ret()
         inputs = [parameter.type.attribute for parameter in self.parameters]
-        signature = llvm.LLVMFunctionType(inputs, self.result and self.result.attribute)
+        signature = llvm.LLVMFunctionType(inputs, self.result.attribute if self.result else None)
         function = llvm.FuncOp(self.name, signature, llvm.LinkageAttr(linkage), body=self._region)
         if passthrough:
             pairs = [ArrayAttr([StringAttr(key), StringAttr(value)]) for key, value in passthrough]
@@ -163,7 +163,7 @@ class Function:
         op: type[Operation],
         type_: Type,
         operands: Values,
-        properties: Properties = {},
+        properties: Properties = _NONE,
         key: Hashable = None,
     ) -> Value:
         """Emit an op with no side effect, unless it is there already. `key` must stand for its properties."""
@@ -182,7 +182,7 @@ class Function:
         return value
 
     def effect(
-        self, op: type[Operation], types: Sequence[Type], operands: Values, properties: Properties = {}
+        self, op: type[Operation], types: Sequence[Type], operands: Values, properties: Properties = _NONE
     ) -> list[Value]:
         """Emit an op right here."""
         result_types = [type_.attribute for type_ in types]
@@ -205,7 +205,7 @@ class Function:
         step: Value | int = 1,
         nonempty: bool = False,
     ) -> list[Value]:
-        """`for index in range(start, stop, step): values = body(index, *values)`, which gives the last values."""
+        """`for index in range(start, stop, step): values = body(index, *values)`; gives the last."""
         first = start if isinstance(start, Value) else self.const(stop.type, start)
 
         def iterate(index: Value, *values: Value) -> tuple[Value, Values]:
@@ -308,18 +308,20 @@ class Function:
     def _materialize(self, value: Value) -> SSAValue:
         """Constants become ops at their first use, so that those which only get folded cost nothing."""
         assert value.constant is not None
-        op: Operation
+        types = (value.type.attribute,)
+        ops: list[Operation] = []
         if value.type.kind == "pointer":
-            op = llvm.ZeroOp.create(result_types=(value.type.attribute,))
+            ops.append(llvm.ZeroOp.create(result_types=types))
         else:
-            properties = {"value": constant_attribute(value.type, value.constant)}
-            op = ConstantOp.create(result_types=(value.type.attribute,), properties=properties)
-        self._prepend(op)
-        value.ssa = op.results[0]
-        return value.ssa
-
-    def _prepend(self, op: Operation) -> None:
+            held_as, attribute = constant_attribute(value.type, value.constant)
+            ops.append(
+                llvm.ConstantOp.create(result_types=(held_as.attribute,), properties={"value": attribute})
+            )
+            if held_as is not value.type:
+                ops.append(llvm.BitcastOp.create(operands=ops[0].results, result_types=types))
         if self._entry.first_op is None:
-            self._entry.add_op(op)
+            self._entry.add_ops(ops)
         else:
-            self._entry.insert_op_before(op, self._entry.first_op)
+            self._entry.insert_ops_before(ops, self._entry.first_op)
+        value.ssa = ops[-1].results[0]
+        return value.ssa

@@ -115,7 +115,7 @@ class Indices:
         return self._conditions[condition]
 
     def test(self, condition: Condition) -> tuple[Value, Value]:
-        """A scalar and a mask that both hold where `condition` does. Each is a scalar constant if it can be."""
+        """A scalar and a mask that both hold where `condition` does. Either may be a scalar constant."""
         b = self.b
         condition = self.simplify(condition) if condition else ()
         guard = mask = b.const(I1, condition != NEVER)

@@ -1,12 +1,12 @@
 """Loads and stores of tiles. The offset's index expression decides how each register is moved:
 
     the same in every lane                      one scalar
-    lanes a short, known distance apart         whole vectors, shuffled if need be (contiguous, reversed, strided)
+    lanes a short, known distance apart         whole vectors, shuffled if reversed or strided
     contiguous along another dimension          rows of that dimension, transposed in registers
     anything else                               a gather or scatter, or an access for each lane
 
-Conditions are simplified for each register. What is the same in all lanes becomes a branch, and only the rest a
-mask. No access reaches beyond the first and last elements that its condition allows.
+Conditions are simplified for each register. What is the same in all lanes becomes a branch, and only the rest
+a mask. No access reaches beyond the first and last elements that its condition allows.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from tolk_mlir.algebra.index import Condition, Index
@@ -133,8 +134,8 @@ class Access:
             alignment, start.divisor * element.bits // 8
         )
 
-    # Each kind of access computes its addresses first and returns a function that touches memory, so that only
-    # the second half sits behind the branch, and registers with the same guard can share one.
+    # Each kind of access computes its addresses first and returns a function that touches memory, so that
+    # only the second half sits behind the branch, and registers with the same guard can share one.
 
     def _load_all(self, sites: Sequence[_Site]) -> list[Value]:
         b, element = self.b, self.pointer.element
@@ -185,7 +186,9 @@ class Access:
             for start in starts:
                 chunk = b.shuffle(value, None, [lane_at.get(start + i, 0) for i in range(width)])
                 writes.append((chunk, self._address(site.start + start), self._mask_for(site, start, width)))
-            return lambda: [self.backend.store(v, p, m, a, self.streaming) for v, (p, a), m in writes]  # type: ignore[func-returns-value]
+            return _calling(
+                [partial(self.backend.store, v, p, m, a, self.streaming) for v, (p, a), m in writes]
+            )
         if self._gathers:
             operands = (value, self._addresses(site), _or_all(site, self.backend))
             return lambda: b.intrinsic_effect("llvm.masked.scatter", [], *operands)
@@ -226,7 +229,7 @@ class Access:
         ]
 
     def _contiguous_dimension(self, near: int) -> str | None:
-        """A dimension in registers to transpose with, unless the lanes are within `near` elements of each other."""
+        """A dimension in registers to transpose with, unless neighbouring lanes are at most `near` apart."""
         if self.lanes == 1 or not self.merge:
             return None
         placed = self.placement.positions_vary
@@ -265,7 +268,7 @@ class Access:
                 yield _Block(registers, [self._site(point, count) for point in points])
 
     def _store_interleaved(self, tile: Tile, along: str) -> bool:
-        """Where a few registers together fill one stretch of memory, shuffle them straight into its vectors."""
+        """Where a few registers fill one stretch of memory, shuffle them straight into its vectors."""
         b, lanes, count = self.b, self.lanes, self._run(along)
         if count > _MOST_INTERLEAVED:
             return False
@@ -307,7 +310,8 @@ def _by_guard(pairs: Iterable[tuple[_Site, T]]) -> Mapping[Value, list[tuple[_Si
 
 
 def _cover(distances: Sequence[int], *, overlap: bool) -> tuple[int, list[int]]:
-    """A vector length, and the starts of vectors that hold all `distances`. With `overlap`, none sticks out."""
+    """A vector length, and the starts of vectors that hold all `distances`. With `overlap`, none sticks
+    out."""
     low, end = min(distances), max(distances) + 1
     width = min(len(distances), 1 << (end - low).bit_length() - 1)
     starts = sorted({at - (at - low) % width for at in distances})

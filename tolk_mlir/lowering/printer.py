@@ -14,7 +14,7 @@ from typing import Any
 from xdsl.dialects import builtin, llvm
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
-from tolk_mlir.dialects import llvm_extra
+from tolk_mlir.dialects import llvm_extra, nvvm
 from tolk_mlir.outcome import CauseAt, Phase, Unsupported
 
 KERNEL = "nvvm.kernel"
@@ -235,10 +235,12 @@ class _Printer:
         nontemporal = "nontemporal" in op.properties
         self.nontemporal |= nontemporal
         # LLVM would take a vector with no stated alignment to be aligned as a whole.
-        return f"{verb}{volatile} {operands}{self.alignment(op) or ', align 1'}{', !nontemporal !0' * nontemporal}"
+        alignment = self.alignment(op) or ", align 1"
+        return f"{verb}{volatile} {operands}{alignment}{', !nontemporal !0' * nontemporal}"
 
     def call(self, op: Operation, callee: str, arguments: Sequence[SSAValue]) -> str:
-        return f"call {self.type(op.results[0].type) if op.results else 'void'} {callee}({self.typed(*arguments)})"
+        result = self.type(op.results[0].type) if op.results else "void"
+        return f"call {result} {callee}({self.typed(*arguments)})"
 
 
 def _pair(p: _Printer, op: Operation) -> str:
@@ -257,6 +259,13 @@ def _asm(p: _Printer, op: Any) -> str:
     return p.call(
         op, f"asm{effects} {_quoted(op.asm_string.data)}, {_quoted(op.constraints.data)}", op.operands
     )
+
+
+def _nvvm(p: _Printer, op: Any) -> str:
+    text, constraints, _, _ = op.assembly
+    if op.row.pure:
+        return p.call(op, f"asm {_quoted(text)}, {_quoted(constraints)}", op.operands) + " memory(none)"
+    return p.call(op, f"asm sideeffect {_quoted(text)}, {_quoted(constraints)}", op.operands) + " convergent"
 
 
 def _shuffle(p: _Printer, op: Any) -> str:
@@ -292,12 +301,14 @@ _INSTRUCTIONS: dict[str, Callable[[_Printer, Any], str]] = {
     "llvm.load": lambda p, op: p.access(op, "load", f"{p.type(op.results[0].type)}, {p.typed(*op.operands)}"),
     "llvm.store": lambda p, op: p.access(op, "store", p.typed(*op.operands)),
     "llvm.atomicrmw": lambda p, op: (
-        f"atomicrmw {_keyword(op.operator.data)} {p.typed(*op.operands)} {_lookup(_ORDERINGS, op.ordering, 'ordering')}"
+        f"atomicrmw {_keyword(op.operator.data)} {p.typed(*op.operands)}"
+        f" {_lookup(_ORDERINGS, op.ordering, 'ordering')}"
     ),
     "llvm.cmpxchg": lambda p, op: f"cmpxchg {p.typed(*op.operands)} seq_cst seq_cst",
     "llvm.call": _call,
     "llvm.call_intrinsic": lambda p, op: p.call(op, "@" + _quoted(op.properties["intrin"].data), op.operands),
     "llvm.inline_asm": _asm,
+    **dict.fromkeys(nvvm.OPS, _nvvm),
     "llvm.return": lambda p, op: f"ret {p.typed(*op.operands) or 'void'}",
     "llvm.br": lambda p, op: f"br label {p.names[op.successor]}",
     "llvm.cond_br": lambda p, op: (

@@ -11,6 +11,7 @@ from xdsl.dialects import llvm
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
+from tolk_mlir import settings
 from tolk_mlir.algebra.index import ONE, ZERO, Index, ceil_div, maximum
 from tolk_mlir.artifact.program import ALIGNMENT, ROUND, Buffer, Kernel, Launch, Program, Storage
 from tolk_mlir.dialects import kernel
@@ -18,9 +19,13 @@ from tolk_mlir.dialects.attributes import BufferType, IndexAttr, NamesAttr
 from tolk_mlir.dialects.functions import tensor_of
 from tolk_mlir.lowering.printer import print_llvm
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
+from tolk_mlir.support.workers import map_in_processes
 from tolk_mlir.targets.description import Target
 
 A = TypeVar("A", bound=Attribute)
+
+TEXT_PER_PROCESS = 150_000
+"""LLVM compiles about this many characters in the time that a worker process takes to start."""
 
 TARGET = "kernel.target"
 """The module's attribute that names the target that it was lowered for."""
@@ -66,13 +71,19 @@ def llvm_ir(module: ModuleOp, target: Target) -> str:
     return f'target triple = "{target.triple}"\n{print_llvm(functions, symbols)}'
 
 
+def _compile_all(texts: Mapping[str, str], compile_text: Callable[[str], bytes]) -> dict[str, bytes]:
+    processes = min(settings.PARALLEL.value, sum(map(len, texts.values())) // TEXT_PER_PROCESS)
+    return dict(zip(texts, map_in_processes(compile_text, list(texts.values()), processes), strict=True))
+
+
 def assemble(module: ModuleOp, target: Target, compile_text: Callable[[str], bytes]) -> Program:
-    """The program, with each kernel's code made by `compile_text` from its LLVM text."""
+    """The program, with each kernel's code made from its LLVM text by `compile_text`, which must pickle."""
     plans = [op for op in module.ops if isinstance(op, kernel.ProgramOp)]
     if len(plans) != 1:
         raise _invalid(f"a module needs exactly one kernel.program, not {len(plans)}")
     (plan,) = plans
     symbols, texts = _symbols(module, target), kernel_texts(module, target)
+    codes = _compile_all(texts, compile_text)
     buffers, constants, arena = _buffers(plan)
     numbers = {value: number for number, value in enumerate(buffers)}
     kernels: dict[str, tuple[int, Kernel]] = {}
@@ -87,7 +98,7 @@ def assemble(module: ModuleOp, target: Target, compile_text: Callable[[str], byt
             if buffers[operand].storage is Storage.INPUT:
                 buffers[operand] = replace(buffers[operand], storage=Storage.UPDATED)
         if name not in kernels:
-            kernels[name] = len(kernels), _kernel(function, plan, compile_text(texts[name]))
+            kernels[name] = len(kernels), _kernel(function, plan, codes[name])
         repeat = ONE if op.repeat.data is None else op.repeat.data
         launches.append(Launch(kernels[name][0], tuple(numbers[operand] for operand in op.operands), repeat))
     return Program(

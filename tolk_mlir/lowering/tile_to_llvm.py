@@ -29,6 +29,7 @@ from tolk_mlir.targets import get_target
 
 _BACKENDS = {
     "cpu": ("tolk_mlir.lowering.cpu_backend", "CpuBackend"),
+    "nvptx": ("tolk_mlir.lowering.nvptx.backend", "NvptxBackend"),
 }
 
 
@@ -80,7 +81,7 @@ class TileToLLVMPass(ModulePass):
         operations, traffic = estimate_work(function)
         figures = {
             "tasks": product(extent for _, extent in function.grid.data),
-            "threads": Index.of(function.threads),
+            "threads": Index.of(backend.threads),
             "scratch": expansion.scratch,
             "operations": operations,
             "traffic": traffic,
@@ -93,7 +94,7 @@ class TileToLLVMPass(ModulePass):
 
 
 def _is_aligned(argument: BlockArgument, launches: list[kernel.LaunchOp]) -> bool:
-    """An array of the caller's is aligned only to its element, even where a kernel does nothing but write it."""
+    """A caller's array is aligned only to its element, even where a kernel does nothing but write it."""
     allocated = all(isinstance(launch.operands[argument.index].owner, kernel.AllocOp) for launch in launches)
     return allocated and buffer_of(argument).access != "in"
 

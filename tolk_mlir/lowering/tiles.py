@@ -1,12 +1,13 @@
 """A tile as one thread holds it: a Python table of registers.
 
-With `i = [register 6]` and `j = [register 2, vector 8]`, a tile over `i` and `j` is 12 vectors of 8 lanes. The
-register at `{"i": 3, "j": 1}` holds the elements with `i = 3` and `j = 8 + element`. A register may be a scalar
-where the layout says vector: it then stands for itself in every lane, so broadcasting emits nothing.
+With `i = [register 6]` and `j = [register 2, vector 8]`, a tile over `i` and `j` is 12 vectors of 8 lanes.
+The register at `{"i": 3, "j": 1}` holds the elements with `i = 3` and `j = 8 + element`. A register may be a
+scalar where the layout says vector: it then stands for itself in every lane, so broadcasting emits nothing.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -14,7 +15,10 @@ from itertools import product
 from tolk_mlir.algebra.index import ZERO, Index
 from tolk_mlir.algebra.layout import Digit, Layout, Level, layout_fault, layout_size
 from tolk_mlir.lowering.builder import Value
-from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
+from tolk_mlir.outcome import CauseAt, InvalidInput, Phase, Unsupported
+
+_MOST = {Level.REGISTER: 4096, Level.VECTOR: 256}
+"""Larger tiles would take minutes to compile."""
 
 Register = Mapping[str, int]
 """For each dimension, a number that counts through its register digits."""
@@ -35,6 +39,8 @@ class Dimensions:
 
     def __init__(self, layouts: Mapping[str, Layout], lane: Index = ZERO, warp: Index = ZERO) -> None:
         self.layouts = layouts
+        for dim in layouts:
+            _check_size({dim: layouts[dim]})
         self.vector = {dim: layout_size(layout, Level.VECTOR) for dim, layout in layouts.items()}
         self.starts = {dim: _starts(layout, lane, warp) for dim, layout in layouts.items()}
         """For each dimension, the coordinate of the first lane of each of its registers."""
@@ -66,9 +72,18 @@ class Dimensions:
             if fault := layout_fault(self.layouts[dim] for dim in order):
                 detail = f"{', '.join(order)} cannot be the dimensions of one tile: {fault}"
                 raise CauseAt(Phase.BACKEND_CODEGEN, InvalidInput("layout", detail))
+            _check_size({dim: self.layouts[dim] for dim in order})
             counts = product(*(range(len(self.starts[dim])) for dim in order))
             self._registers[dims] = order, [dict(zip(order, count, strict=True)) for count in counts]
         return self._registers[dims]
+
+
+def _check_size(layouts: Mapping[str, Layout]) -> None:
+    for level, what in ((Level.REGISTER, "registers"), (Level.VECTOR, "lanes")):
+        count = math.prod(layout_size(layout, level) for layout in layouts.values())
+        if count > _MOST[level]:
+            detail = f"a tile over {', '.join(layouts)} has {count} {what}, and the most is {_MOST[level]}"
+            raise CauseAt(Phase.BACKEND_CODEGEN, Unsupported("tile_size", detail))
 
 
 def _starts(layout: Layout, lane: Index, warp: Index) -> list[Index]:

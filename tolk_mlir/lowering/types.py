@@ -86,7 +86,7 @@ _IN_REGISTERS = {dtype: integer(dtype.bits) for dtype in DType} | {
 
 
 def register_type(dtype: DType) -> Type:
-    """How an element is held in a register. f16 and bf16 are held as their bits, so LLVM cannot widen them."""
+    """How an element is held. f16 and bf16 are held as their bits, so that LLVM cannot widen them."""
     return _IN_REGISTERS[dtype]
 
 

@@ -40,7 +40,8 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A program at one set of sizes. It hashes by identity, so a device can cache what it derives from one."""
+    """A program at one set of sizes. It hashes by identity, so a device can cache what it derives from
+    one."""
 
     symbols: dict[str, int]
     shapes: tuple[tuple[int, ...], ...]

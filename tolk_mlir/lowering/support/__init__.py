@@ -15,7 +15,7 @@ from tolk_mlir.targets.cpu import BASELINES
 
 @cache
 def support_object(triple: str) -> bytes:
-    """It is compiled for the architecture's baseline and unoptimised: a process's first compile waits for it."""
+    """For the architecture's baseline, and unoptimised, because a process's first compile waits for it."""
     unit = Unit(BASELINES["x86-64" if triple.startswith("x86") else "aarch64"])
     define_allocator(unit)
     define_threads(unit)

@@ -1,7 +1,7 @@
 """Aligned memory that is recycled, because faulting in fresh pages costs more than most kernels do.
 
-Large blocks that are freed wait in a list, the latest first, and the oldest are given back once it is too long.
-A block's header lies just before it. Every caller holds Python's GIL, which is the list's lock.
+Large blocks that are freed wait in a list, the latest first, and the oldest are given back once it is too
+long. A block's header lies just before it. Every caller holds Python's GIL, which is the list's lock.
 """
 
 from __future__ import annotations

@@ -1,12 +1,13 @@
 """The thread pool.
 
-A step's tasks are cut into chunks, and each thread is dealt a run of them, so that from one step to the next it
-tends to meet the data that is in its own cache. A thread that runs out claims chunks from the others' runs. The
-caller is thread 0, and waits only for chunks that have been claimed: never for a thread to wake. A caller that
-finds the pool in use works alone.
+A step's tasks are cut into chunks, and each thread is dealt a run of them, so that from one step to the next
+it tends to meet the data that is in its own cache. A thread that runs out claims chunks from the others'
+runs. The caller is thread 0, and waits only for chunks that have been claimed: never for a thread to wake. A
+caller that finds the pool in use works alone.
 
-A thread's queue is one word, `epoch << 32 | end << 16 | next`. Its worker waits for the epoch to change. A claim
-is an exchange of the whole word, so a late worker can take nothing from a step that it was not asked to join.
+A thread's queue is one word, `epoch << 32 | end << 16 | next`. Its worker waits for the epoch to change. A
+claim is an exchange of the whole word, so a late worker can take nothing from a step that it was not asked to
+join.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What the parts of the support object share: a module to define functions in, and records of 64-bit words."""
+"""What the parts of the support object share: a module to define functions in, and records of words."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Procedure(Builder):
         return value if isinstance(value, Value) else self.const(I64, value)
 
     def invoke(self, callee: str | Value, result: Type, *arguments: Value | int) -> Value:
-        """Numbers are passed as 64-bit words, which serves for C's narrower integers and null pointers too."""
+        """Numbers are passed as 64-bit words, which serves for narrower integers and null pointers too."""
         return self.call(callee, [result], *map(self.word, arguments))[0]
 
     def do(self, callee: str | Value, *arguments: Value | int) -> None:

@@ -27,7 +27,7 @@ class CpuExecutable(Executable):
         self._loaded = LoadedProgram(program)
         self._calls: dict[tuple[Any, ...], NativeCall] = {}
         self._serial: NativeCall = _decline
-        """The latest call that THREADS has no bearing on. Being short, it gains the most from skipping a lookup."""
+        """The latest call that THREADS has no bearing on. Being short, it gains from skipping a lookup."""
 
     def attempt(self, *arrays: Any) -> tuple[Any, ...] | None:
         results = self._serial(*arrays)

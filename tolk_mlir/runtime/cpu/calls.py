@@ -1,4 +1,4 @@
-"""A plan as the records that the support object runs (`artifact.support`), with each step's share of threads."""
+"""A plan as the records that the support object runs (`artifact.support`), with each step's threads."""
 
 from __future__ import annotations
 

@@ -27,7 +27,8 @@ def _linker() -> Any:
 
 
 def load_object(code: bytes, names: Iterable[str]) -> Any:
-    """A library that gives `library[name]`, an address, for each of `names`. The code lives as long as it does."""
+    """A library whose `library[name]` is an address, for each of `names`. The code lives as long as it
+    does."""
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in names:
         builder.export_symbol(name)
