@@ -183,6 +183,9 @@ def uncontainable(phase: Phase, cause: Cause) -> bool:
 
 
 class _CarriesCause(Exception):
+    execution_effect = ExecutionEffect.NO_DEVICE_WRITES
+    """A device sets this on the error for a fault inside a kernel."""
+
     def __init__(self, phase: Phase, cause: Cause, location: Location | None = None) -> None:
         super().__init__(phase, cause, location)
         self.phase, self.cause, self.location = phase, cause, location
@@ -266,7 +269,9 @@ def raise_failure(failure: Failure) -> NoReturn:
 
 
 def public_error(error: CauseAt) -> TolkError:
-    return exception_of_cause(error.phase, error.cause, error.location).with_traceback(error.__traceback__)
+    public = exception_of_cause(error.phase, error.cause, error.location)
+    public.execution_effect = error.execution_effect
+    return public.with_traceback(error.__traceback__)
 
 
 @contextmanager
@@ -316,7 +321,7 @@ def protect(
         if uncontainable(error.phase, error.cause):
             public = public_error(error) if isinstance(error, CauseAt) else error
             return Fatal(public, error.phase, candidate, error.cause)
-        return Classified(error.phase, error.cause)
+        return Classified(error.phase, error.cause, error.execution_effect)
     except BaseException as error:
         phase = vars(error).get("_tolk_phase", phase)
         fatal = Fatal(error, phase, candidate)

@@ -12,6 +12,7 @@ __all__ = ["Device", "Executable", "get_device"]
 
 _MODULES = {
     "cpu": "tolk_mlir.runtime.cpu",
+    "cuda": "tolk_mlir.runtime.cuda",
     "sim": "tolk_mlir.runtime.sim.device",
 }
 """For each kind of device, the module whose `open_device(argument)` opens one. It is imported on first use."""

@@ -74,7 +74,8 @@ class Order:
     def release(self, warps: Array) -> Array:
         """What these warps know, now that their own accesses so far are ordered."""
         self.clock[warps, warps % self.warps] = len(self.history)
-        return self.clock.take(warps, 0)
+        known: Array = self.clock[warps]
+        return known
 
     def acquire(self, warps: Array, known: Array) -> None:
         self.clock[warps] = np.maximum(self.clock[warps], known)
