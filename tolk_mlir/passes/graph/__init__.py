@@ -1,0 +1,1 @@
+"""Passes from the graph dialect to itself."""

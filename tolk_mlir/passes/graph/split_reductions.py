@@ -1,0 +1,219 @@
+"""Split a long reduction in two, so that its first half can run in parallel.
+
+    sum(x[1048576])  ->  sum(sum(x[64, 16384], axis=1))
+
+A contraction is split likewise, into a batch of contractions and a sum. It applies where the outputs alone
+give too few tasks, and each output combines at least `threshold` elements. A column sum counts the
+neighbouring columns that are read together as one output. The figures are fixed for a family of targets, and
+never depend on the number of cores: they decide the order of a sum, and so its bits.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from tolk_mlir.algebra.index import Index, Shape, ceil_div, minimum, product, row_major
+from tolk_mlir.algebra.operators import identity
+from tolk_mlir.dialects import tolk
+from tolk_mlir.dialects.attributes import Labels
+from tolk_mlir.passes.graph.editor import Editor, functions_of, inputs_of, operator_of, shape_of
+from tolk_mlir.passes.graph.views import LONGEST_CHAIN, Element, resolve, space_of
+from tolk_mlir.targets import get_target
+
+
+class _Appetite(NamedTuple):
+    enough: int
+    """Tasks at which a kernel is left alone."""
+    tasks: int
+    """Tasks to aim for."""
+    band: int
+    """Neighbouring columns that one task sums."""
+    together: int
+    """Neighbouring columns that count as one output."""
+    rows: int
+    """The fewest rows in a band: each band costs a row of writes and reads."""
+    tile: int
+    """The side of the square of a matrix product that one task computes."""
+
+
+_APPETITES = {
+    "cpu": _Appetite(enough=32, tasks=128, band=4096, together=16, rows=256, tile=64),
+    "nvptx": _Appetite(enough=256, tasks=1024, band=128, together=128, rows=64, tile=128),
+}
+_TASK_ELEMENTS = 16384
+_ALIGNED = 64
+"""A run of this many elements is whole vectors on every target."""
+
+
+class _Cut(NamedTuple):
+    """The reduced axes before `place` are left to the second stage, and that one becomes `count` runs."""
+
+    place: int
+    count: Index
+    length: Index
+
+
+def _cut(extents: Shape, wanted: int, most: int, least_run: int) -> _Cut | None:
+    """Cut a reduction over `extents` into about `wanted` pieces, and at most `most`."""
+    for place, extent in enumerate(extents):
+        if not extent.is_constant:
+            inner = product(extents[place + 1 :])
+            count = minimum(ceil_div(extent * inner, least_run), wanted)
+            count = minimum(count, extent) if inner != 1 else count
+            return _Cut(place, count, ceil_div(extent, count))
+        size = int(extent)
+        if size >= wanted or place == len(extents) - 1:
+            wanted = min(wanted, size)
+            nearest = sorted(
+                range(-(-wanted // 2), min(2 * wanted, most) + 1), key=lambda n: abs(math.log(n / wanted))
+            )
+            exact = [n for n in nearest if size % n == 0 and (n > 1 or place)]
+            aligned = [n for n in exact if size // n % _ALIGNED == 0]
+            if exact:
+                length = size // (aligned or exact)[0]
+            else:
+                length = -(-size // wanted)
+                length += -length % _ALIGNED if length > 4 * _ALIGNED else 0
+            return _Cut(place, Index.of(-(-size // length)), Index.of(length))
+        wanted, most = wanted // size, most // size
+    return None
+
+
+def _column_axis(value: SSAValue) -> int | None:
+    """The axis of `value` that runs along memory, as far as its views and first operands tell."""
+    position, ranges = space_of(shape_of(value))
+    element = resolve(Element(value, position), ranges)
+    for _ in range(LONGEST_CHAIN):
+        if not operator_of(element.value):
+            break
+        operands = [resolve(element.operand(i), ranges) for i in range(len(inputs_of(element.value)))]
+        loaded = [
+            each for each in operands if not isinstance(each.value.owner, tolk.ConstantOp | tolk.IotaOp)
+        ]
+        element = max(loaded or operands, key=lambda each: len(each.variables))
+    offset = ranges.simplify(row_major(shape_of(element.value), element.position))
+    axes = [axis for axis, place in enumerate(position) if place != 0]
+    return next(
+        (axis for axis in axes if offset.stride(tolk.coordinate(axis)) == 1), axes[-1] if axes else None
+    )
+
+
+def _returns_to(result: SSAValue, extents: Shape) -> bool:
+    """Whether `result` is soon broadcast back along a symbolic axis that it reduced, as in a softmax."""
+    symbols = {name for extent in extents for name in extent.variables}
+    pending = [result]
+    for _ in range(LONGEST_CHAIN):
+        if not pending:
+            break
+        value = pending.pop(0)
+        if not symbols.isdisjoint(tolk.tensor_of(value).size.variables):
+            return True
+        users = (use.operation for use in value.uses)
+        pending += (op.result for op in users if isinstance(op, tolk.ViewOp | tolk.ElementwiseOp))
+    return False
+
+
+@dataclass(frozen=True)
+class SplitReductionsPass(ModulePass):
+    name = "tolk-split-reductions"
+
+    target: str = "host"
+    threshold: int = 32768
+    size: int = 22
+    """The first stage writes at most `2**size` elements."""
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        appetite = _APPETITES[get_target(self.target).family]
+        for function in functions_of(op):
+            editor = Editor(function)
+            for each in editor.sweep():
+                if isinstance(each, tolk.ReduceOp) and each.tensor.size.is_constant:
+                    self._split_reduce(editor, each, appetite)
+                elif isinstance(each, tolk.ContractOp) and each.tensor.size.is_constant:
+                    self._split_contract(editor, each, appetite)
+
+    def _plan(
+        self, op: tolk.GraphOp, extents: Shape, tasks: int, columns: int, appetite: _Appetite
+    ) -> _Cut | None:
+        """How to cut `op`, which has `tasks` tasks that each read rows of `columns` neighbouring elements."""
+        length, outputs = product(extents), int(op.tensor.size)
+        if not 0 < tasks < appetite.enough or not outputs:
+            return None
+        # A threshold below the usual one asks for smaller pieces too.
+        elements = max(min(_TASK_ELEMENTS, self.threshold // 2), 1)
+        least_run = max(elements // columns, min(appetite.rows, elements))
+        most = min(2 ** min(max(self.size, 0), 63) // outputs, 2 * appetite.tasks)
+        wanted = min(-(-appetite.tasks // tasks), most)
+        if length.is_constant:
+            if int(length) * min(columns, appetite.together) < self.threshold:
+                return None
+            wanted = min(wanted, int(length) // least_run)
+        elif _returns_to(op.result, extents):
+            # The length may well be small, and then one fused kernel is far better than several.
+            return None
+        return _cut(extents, wanted, most, least_run) if wanted > 1 else None
+
+    def _split_reduce(self, editor: Editor, op: tolk.ReduceOp, appetite: _Appetite) -> None:
+        kind, axes, dtype, shape = op.kind.data, op.axes.data, op.tensor.dtype, shape_of(op.input)
+        extents = tuple(shape[axis] for axis in axes)
+        # Partial products can reach both 0 and infinity where the whole product does neither.
+        if (kind == "mul" and dtype.is_float) or self._is_short(extents, appetite):
+            return
+        along = _column_axis(op.input)
+        columns = 1 if along is None or along in axes else max(min(int(shape[along]), appetite.band), 1)
+        cut = self._plan(op, extents, -(-int(op.tensor.size) // columns), columns, appetite)
+        if cut is None:
+            return
+        wide, axis = dtype.computed_as, axes[cut.place]
+        pieces = editor.split_axis(
+            editor.cast(op.input, wide), axis, cut.count, cut.length, identity(kind, wide)
+        )
+        partial = editor.reduce(kind, pieces, [later + 1 for later in axes[cut.place :]])
+        editor.replace(op, editor.cast(editor.reduce(kind, partial, axes[: cut.place + 1]), dtype))
+
+    def _is_short(self, extents: Shape, appetite: _Appetite) -> bool:
+        length = product(extents)
+        return length.is_constant and int(length) * appetite.together < self.threshold
+
+    def _split_contract(self, editor: Editor, op: tolk.ContractOp, appetite: _Appetite) -> None:
+        labels = op.labels.data
+        sides = [(op.left, labels.left), (op.right, labels.right)]
+        extents = dict(zip(labels.left + labels.right, shape_of(op.left) + shape_of(op.right), strict=True))
+        summed = tuple(extents[label] for label in labels.summed)
+        if self._is_short(summed, appetite) or not int(op.tensor.size):
+            return
+        rows = int(product(extents[label] for label in labels.left if label not in labels.right))
+        width = int(product(extents[label] for label in labels.right if label not in labels.left))
+        tasks, columns = int(op.tensor.size), 1
+        if rows > 1 and width > 1:
+            tasks = tasks // (rows * width) * -(-rows // appetite.tile) * -(-width // appetite.tile)
+            if tasks > 1 and not product(summed).is_constant:
+                return
+        else:
+            matrix, names = sides[width > 1]
+            along = _column_axis(matrix)
+            if along is not None and names[along] in labels.result:
+                columns = min(int(extents[names[along]]), appetite.band)
+                tasks = -(-tasks // columns)
+        cut = self._plan(op, summed, tasks, columns, appetite)
+        if cut is None:
+            return
+        label = labels.summed[cut.place]
+        piece = next(name for n in range(len(extents) + 1) if (name := f"piece{n or ''}") not in extents)
+        operands, lists = [], []
+        for operand, names in sides:
+            axis = names.index(label)
+            operands.append(editor.split_axis(operand, axis, cut.count, cut.length, 0))
+            lists.append((*names[:axis], piece, *names[axis:]))
+        outer = (*labels.summed[: cut.place], piece)
+        partial = editor.contract(
+            *operands, Labels(lists[0], lists[1], outer + labels.result), op.tensor.dtype
+        )
+        editor.replace(op, editor.reduce("add", partial, range(len(outer))))
