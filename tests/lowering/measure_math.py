@@ -58,7 +58,7 @@ def exhaustive(name):
 
 def speed(name):
     """Nanoseconds for an f32 element in the cache, on one core. The last column is NumPy's, if it has one."""
-    x = np.random.default_rng(0).uniform(0.1, 4, 1 << 15).astype(np.float32)
+    x = np.random.default_rng(0).uniform(0.1, 1, 1 << 15).astype(np.float32) + (name == "acosh")
     arrays = [x] * (2 if name in ("pow", "atan2", "hypot") else 1)
     out = np.empty_like(x)
     calls = [compiled(name, DType.F32, target).bind(out, *arrays) for target in RUNNABLE]

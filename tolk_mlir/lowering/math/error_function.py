@@ -31,12 +31,12 @@ def erf(f: Floats, x: Value) -> Value:
 def erfc(f: Floats, x: Value) -> Value:
     if f.single:
         return f.widened(erfc, x)
-    tail = _upper_tail(f, f.at_most(f.abs(x), 27.5))
+    tail = _upper_tail(f, f.at_most(f.abs(x), 27.3))
     return f.select(x < 0.0, 2.0 - tail, tail)
 
 
 def _upper_tail(f: Floats, x: Value) -> Value:
-    """erfc of a double from 0 to 27.5, as `exp(-x**2) * (1 + p) / (1 + 2 * x)` with a small `p`."""
+    """erfc of a double from 0 to 27.3, as `exp(-x**2) * (1 + p) / (1 + 2 * x)` with a small `p`."""
     t = f.fma(x / (x + 4.0), 2.0, -1.0)
     p = f.polynomial("erfc", t)
     below = f.fma(x, 2.0, 1.0)

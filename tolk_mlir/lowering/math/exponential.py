@@ -19,8 +19,12 @@ def ln2_parts(f: Floats) -> tuple[float, ...]:
 
 
 def exponent_bounds(f: Floats) -> tuple[int, int]:
-    """Powers of two that underflow and overflow. Falling far below the subnormals is fast on every CPU."""
-    return (-170, 129) if f.single else (-1100, 1025)
+    """Powers of two that give 0 and infinity.
+
+    Masked scores end up at the lower one, so it must not make a subnormal, which is slow. There, `scale`
+    multiplies by an exact 0, or has `scalef` fall well below the subnormals.
+    """
+    return -f.bias - f.digits - 20 * f.avx512, f.bias + 2
 
 
 def in_range(f: Floats, x: Value) -> Value:
@@ -30,11 +34,11 @@ def in_range(f: Floats, x: Value) -> Value:
 
 
 def scale(f: Floats, x: Value, n: Value, bits: Value) -> Value:
-    """`x * 2**n`, rounded once. `n` and `bits` are from `nearest` with a bias of `2 * f.bias`."""
+    """`x * 2**n`, with `n` within the bounds. `n` and `bits` are from `nearest`, biased by `2 * f.bias`."""
     if f.avx512:
         return f.masked_instruction("scalef", x, n)
     # 2**n need not be a float, so part of it is applied second.
-    second = f.select(f.bits(n) < 0, 2.0**-100, 4.0)
+    second = f.select(f.bits(n) < 0, 2.0**-f.digits, 4.0)
     return x * f.from_bits((bits << f.stored) - f.bits(second)) * second
 
 
