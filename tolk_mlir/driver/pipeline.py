@@ -45,11 +45,16 @@ class Step:
         return get_pass(self.name)(**self.options)
 
     def __str__(self) -> str:
-        parameters = {
-            name.replace("_", "-"): value if isinstance(value, tuple) else () if value is None else (value,)
-            for name, value in self.options.items()
-        }
+        parameters = {name.replace("_", "-"): _parameters(value) for name, value in self.options.items()}
         return str(ArgSpec(self.name, parameters))
+
+
+def _parameters(value: Any) -> tuple[Any, ...]:
+    """What `-p` text cannot express is shown by its type, and does not parse back."""
+    items = value if isinstance(value, tuple) else () if value is None else (value,)
+    return tuple(
+        item if isinstance(item, str | int | float) else f"<{type(item).__name__}>" for item in items
+    )
 
 
 class _Instance(Step):

@@ -37,6 +37,7 @@ DIALECTS = {
     "kernel": "dialects.kernel:Kernel",
     "tile": "dialects.tile:Tile",
     "llvm": "dialects.llvm_extra:LLVM",
+    "nvvm": "dialects.nvvm:Nvvm",
 }
 
 

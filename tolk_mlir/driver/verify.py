@@ -60,4 +60,6 @@ def _check(op: Operation, verifier: Callable[[], None]) -> None:
         verifier()
     except Exception as error:
         # The generic syntax can build an op so malformed that its verifier fails in some other way.
-        raise _Invalid(op, str(error) or f"is malformed ({type(error).__name__})") from error
+        raise _Invalid(
+            op, " ".join(str(error).split()) or f"is malformed ({type(error).__name__})"
+        ) from error

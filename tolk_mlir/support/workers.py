@@ -44,6 +44,8 @@ def _exchange(worker: subprocess.Popen[bytes], request: object) -> Any:
 
 def map_in_processes(function: Callable[[T], R], items: Sequence[T], processes: int) -> list[R]:
     """`map`, in at most `processes` processes with the caller. Workers start with the caller's settings."""
+    if processes < 2:
+        return [function(item) for item in items]
     waiting, greeting = deque(range(len(items))), (function, settings.snapshot())
     results: dict[int, R] = {}
 

@@ -34,7 +34,7 @@ TOOL = "tolk-run"
 BENCH_SECONDS = 0.3
 BENCH_RUNS = 1000
 
-# Each line is  ".ending": ("module.under.tolk_mlir:function", "the extra that it needs").  The function takes the
+# Each line is  ".ending": ("module.under.tolk_mlir:function", "its extra").  The function takes the
 # path and the arrays given by `--input`, and returns a module. Any other file is IR text.
 IMPORTERS: dict[str, tuple[str, str]] = {}
 
