@@ -71,7 +71,7 @@ class SyntaxOp(IRDLOperation):
             operands=operands,
             result_types=[cls.RESULT_TYPE.new(result) for result in results],
             properties={
-                name: attribute.new(properties[name] if name in properties else attribute.DEFAULT)
+                name: attribute.new(properties.get(name, getattr(attribute, "DEFAULT", None)))
                 for name, attribute in _property_types(cls).items()
             },
             location=location,
@@ -172,10 +172,10 @@ class _Parse:
     def read(self, token: str) -> None:
         parser = self.parser
         if token == "%":
-            self.operands.append(parser.parse_operand())
+            self.operands.append(self._operand())
         elif token == "%*":
             operands = parser.parse_optional_undelimited_comma_separated_list(
-                parser.parse_optional_operand, parser.parse_operand
+                self._optional_operand, self._operand
             )
             self.operands += operands or ()
         elif token.startswith("$"):
@@ -195,6 +195,18 @@ class _Parse:
         else:
             parser.parse_characters(token)
 
+    def _optional_operand(self) -> SSAValue | None:
+        """Our syntax gives no operand's type, so its definition must come first."""
+        if (operand := self.parser.parse_optional_unresolved_operand()) is None:
+            return None
+        values = self.parser.ssa_values.get(operand.operand_name, ())
+        if operand.index >= len(values):
+            self.parser.raise_error(f"{operand.span.text} is not defined before this use", operand.span)
+        return values[operand.index]
+
+    def _operand(self) -> SSAValue:
+        return self.parser.expect(self._optional_operand, "expected an operand")
+
     def _read_argument(self, token: str) -> Parser.Argument:
         argument = self.parser.parse_argument(expect_type=False)
         type_: Attribute
@@ -203,6 +215,6 @@ class _Parse:
             type_ = self.op.ARGUMENT_TYPE.new(self.op.ARGUMENT_TYPE.read(self.parser))
         else:
             self.parser.parse_punctuation("=")
-            self.operands.append(self.parser.parse_operand())
+            self.operands.append(self._operand())
             type_ = self.operands[-1].type
         return argument.resolve(type_)
