@@ -64,7 +64,7 @@ def test_loops_branches_and_tables():
 @pytest.mark.parametrize("type_, dtype", [(F32, np.float32), (F64, np.float64)])
 def test_special_constants_keep_their_bits(type_, dtype):
     info = np.finfo(dtype)
-    values = (0.0, -0.0, np.inf, -np.inf, np.nan, 0.1, float(info.smallest_subnormal), float(info.max))
+    values = (0.0, -0.0, np.inf, -np.inf, -np.nan, 0.1, float(info.smallest_subnormal), 12582912.0)
     b = Builder("constants", [PTR], target=HOST)
     (out,) = b.parameters
     b.store(b.const(type_.vector(8), values), out)

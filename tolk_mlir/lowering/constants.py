@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import struct
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -17,6 +18,7 @@ from tolk_mlir.lowering.types import BF16, F16, F32, F64, Type, integer
 Literal = Any
 """A number, or a tuple with a number for each lane."""
 
+_DOUBLE = struct.Struct("d")
 _FLOATS = {F16: DType.F16, BF16: DType.BF16, F32: DType.F32, F64: DType.F64}
 
 
@@ -29,26 +31,26 @@ def normalize(type_: Type, literal: Literal) -> tuple[Literal, Hashable]:
             return lanes, keys
         literal = lanes[0]
     if type_.kind == "float":
-        return _round(type_, float(literal).hex())
+        return _round(type_, _DOUBLE.pack(literal))
     half = 1 << type_.bits - 1
     literal = (operator.index(literal) + half) % (half << 1) - half
     return literal, (type_, literal)
 
 
 @lru_cache(4096)
-def _round(type_: Type, text: str) -> tuple[float, Hashable]:
-    number = float(_FLOATS[type_.element].scalar(float.fromhex(text)))
-    return number, (type_, number.hex())
+def _round(type_: Type, bits: bytes) -> tuple[float, Hashable]:
+    number = float(_FLOATS[type_.element].scalar(*_DOUBLE.unpack(bits)))
+    return number, (type_, _DOUBLE.pack(number))
 
 
 def constant_attribute(type_: Type, literal: Literal) -> tuple[Type, Attribute]:
     """The attribute of a constant, and its type: `type_`, or else integers that hold the same bits."""
-    # The text keeps 0.0 and -0.0 apart, which Python holds equal.
-    return _attribute(type_, literal, repr(literal))
+    # The key keeps 0.0 and -0.0 apart, which Python holds equal.
+    return _attribute(type_, *normalize(type_, literal))
 
 
 @lru_cache(4096)
-def _attribute(type_: Type, literal: Literal, _text: str) -> tuple[Type, Attribute]:
+def _attribute(type_: Type, literal: Literal, _key: Hashable) -> tuple[Type, Attribute]:
     element: Any = type_.element.attribute
     if type_.lanes == 1:
         return type_, FloatAttr(literal, element) if type_.is_float else IntegerAttr(literal, element)
