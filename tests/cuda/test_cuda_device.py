@@ -7,7 +7,7 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import cuda_programs as programs
+import gpu_programs as programs
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16

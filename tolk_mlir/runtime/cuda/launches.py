@@ -157,7 +157,7 @@ class Launches:
         slot = {buffer: at for at, buffer in enumerate(order)}
         self._table: Any = (ctypes.c_uint64 * len(order))()
         self._table[len(order) - len(constants) :] = list(constants.values())
-        self._temporaries = np.frombuffer(self._table, np.uint64)[len(given) + 2 :][: len(temporaries)]
+        self._temporaries = np.ctypeslib.as_array(self._table)[len(given) + 2 :][: len(temporaries)]
         self._offsets = np.array([plan.offsets[at] for at in temporaries], np.uint64)
         self._arena = -1
 

@@ -152,14 +152,15 @@ class Region:
             if self.period and stamps[0] & ordering.LANE >= 32:
                 continue
             # One stamp stands for all of a warp's readers, so it must say when there were several.
-            for rival in (flat.take(places), old):
+            kept = flat.take(places)
+            for rival in (kept, old):
                 differs = (rival != 0) & ((rival ^ new) & AGENT != 0)
                 if differs.any():
                     differs &= ~order.before(rival, new) if rival is old else True
                     foreign = ordering.team_of(rival ^ new) != 0
                     foreign |= rival & ordering.LANE == ordering.SEVERAL_TEAMS
                     lanes = np.where(foreign, ordering.SEVERAL_TEAMS, ordering.SEVERAL_LANES)
-                    np.maximum.at(flat, places[differs], (new & ~ordering.LANE | lanes)[differs])
+                    np.maximum.at(flat, places[differs], (kept & ~ordering.LANE | lanes)[differs])
         self._log, self._logged = [], 0
 
     def write(

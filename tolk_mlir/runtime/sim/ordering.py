@@ -93,7 +93,9 @@ class Order:
         self.clock[warps, self.columns :] = np.maximum(self.clock[warps, self.columns :], known)
 
     def _row(self, agent: Array) -> Array:
-        return (team_of(agent) - self.first_team) * self.warps + column_of(agent)
+        """An agent of an earlier batch gets any row: nothing that is still to come is in its team."""
+        row: Array = np.maximum(team_of(agent) - self.first_team, 0) * self.warps + column_of(agent)
+        return row
 
     def before(self, earlier: Array, agent: Array) -> Array:
         """Whether each stamp happens before what its agent does now."""
