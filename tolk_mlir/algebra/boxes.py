@@ -4,8 +4,8 @@ The copy engine moves a box of a strided tensor, and itself clips it at the tens
 
     x[4096*b + 64*(128*i + r) + c] where (128*i + r < n)
 
-is the box at (0, 128*i, b) of a tensor with extents (64, n, ...). A dimension that no condition clips starts at 0,
-and the third takes whatever is left of the offset.
+is the box at (0, 128*i, b) of a tensor with extents (64, n, ...). A dimension that no condition clips starts
+at 0, and the third takes whatever is left of the offset.
 """
 
 from __future__ import annotations

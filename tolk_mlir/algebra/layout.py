@@ -1,17 +1,18 @@
 """How the elements along one dimension of a tile are spread over the hardware.
 
-A layout belongs to a *dimension*, and a tile's layout is that of its dimensions together. It lists digits, most
-significant first; an element's coordinate is the number that its digits spell. So the columns of a CPU's 6x64
-register tile, and the rows and columns of an `mma.m16n8k16` accumulator held by each of four warps, are
+A layout belongs to a *dimension*, and a tile's layout is that of its dimensions together. It lists digits,
+most significant first; an element's coordinate is the number that its digits spell. So the columns of a CPU's
+6x64 register tile, and the rows and columns of an `mma.m16n8k16` accumulator held by each of four warps, are
 
     j = [register 4, vector 16]                 j = 16*register + element
     m = [warp 4, register 2, lane 8 by 4]       m = 16*warp + 8*register + (lane floordiv 4)
     n = [lane 4, vector 2]                      n = 2*(lane mod 4) + element
 
-A `lane` or `warp` digit `size by stride` is `(id floordiv stride) mod size` of the thread's lane or warp number.
-A tile that lacks a dimension is the same in all threads that differ only in that dimension's digits. So
-broadcasting moves no data, and no layout is ever converted: a tile changes layout by going through a buffer.
-Within one tile, at most one dimension has a `vector` digit, and no two digits use the same lane or warp bits.
+A `lane` or `warp` digit `size by stride` is `(id floordiv stride) mod size` of the thread's lane or warp
+number. A tile that lacks a dimension is the same in all threads that differ only in that dimension's digits.
+So broadcasting moves no data, and no layout is ever converted: a tile changes layout by going through a
+buffer. Within one tile, at most one dimension has a `vector` digit, and no two digits use the same lane or
+warp bits.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from enum import Enum
+from itertools import pairwise
 from typing import NamedTuple
 
 WARP_LANES = 32
@@ -80,7 +82,7 @@ def layout_fault(layouts: Iterable[Layout]) -> str | None:
         return "two dimensions of one tile have a vector digit"
     for level in (Level.LANE, Level.WARP):
         used = sorted((d for d in digits if d.level is level and d.size > 1), key=lambda d: d.stride)
-        for low, high in zip(used, used[1:], strict=False):
+        for low, high in pairwise(used):
             if high.stride % (low.size * low.stride):
                 return f"'{low}' and '{high}' overlap"
     return None

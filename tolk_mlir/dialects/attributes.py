@@ -1,6 +1,7 @@
 """The types and attributes of our dialects. Each holds one plain Python value, as `.data`.
 
-An op's custom syntax shows only the value (`f32[n, 64]`); the generic form wraps it (`!tolk.tensor<f32[n, 64]>`).
+An op's custom syntax shows only the value (`f32[n, 64]`); the generic form wraps it (`!tolk.tensor<f32[n,
+64]>`).
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
-from xdsl.ir import Data, TypeAttribute
+from xdsl.ir import Attribute, Data, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
@@ -67,7 +68,7 @@ class TextAttr(Data[T]):
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> T:
         with parser.in_angle_brackets():
-            return cls.DEFAULT if parser.parse_optional_keyword("none") else cls.read(parser)  # type: ignore[no-any-return]
+            return cls.DEFAULT if parser.parse_optional_keyword("none") else cls.read(parser)
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{'none' if self.data is None else self.write()}>")
@@ -102,7 +103,8 @@ class TensorType(TextAttr[Tensor], TypeAttribute):
 
 class Buffer(NamedTuple):
     access: str
-    """`in`; `out`, which is aligned, overlaps nothing and is not read; `inout`; or a kernel's own `scratch`."""
+    """`in`; `out`, which is aligned, overlaps nothing and is not read; `inout`; or a kernel's own `scratch`.
+    """
     dtype: DType
     shape: Shape
 
@@ -311,7 +313,7 @@ class ScheduleAttr(TextAttr[tuple[Action, ...] | None]):
 
 
 class Labels(NamedTuple):
-    """An einsum's subscripts. No label repeats within one operand, and every label is in two lists or more."""
+    """An einsum's subscripts. No label repeats within a list, and each is in two lists or more."""
 
     left: tuple[str, ...]
     right: tuple[str, ...]
@@ -376,7 +378,7 @@ def _write_scalar(value: Scalar) -> str:
 
 
 class Blob:
-    """The bytes of a constant tensor, compared by their digest. It keeps the array, and never writes to it."""
+    """The bytes of a constant tensor, compared by digest. It keeps the array, and never writes to it."""
 
     def __init__(self, array: npt.NDArray[Any]) -> None:
         self.bytes: npt.NDArray[np.uint8] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -411,7 +413,7 @@ class BlobAttr(TextAttr[Blob]):
         return f'"0x{self.data.bytes.data.hex().upper()}"'
 
 
-ATTRIBUTES = [
+ATTRIBUTES: list[type[Attribute]] = [
     *(TensorType, BufferType, NamedType, WordAttr, NamesAttr, IntegersAttr, IndexAttr, IndicesAttr),
     *(
         ConditionAttr,

@@ -1,7 +1,7 @@
 """What the function-like ops of every stage share, and the provenance that every op carries in its location.
 
-A graph op's location is `"name"("file":line:column)`, and whatever is made from it keeps that location. One that
-is made from several ops fuses theirs.
+A graph op's location is `"name"("file":line:column)`, and whatever is made from it keeps that location. One
+that is made from several ops fuses theirs.
 """
 
 from __future__ import annotations

@@ -53,7 +53,7 @@ from tolk_mlir.dialects.syntax import SyntaxOp, require
 
 @irdl_op_definition
 class ProgramOp(EntryOp):
-    """Launches, in order. An argument that is passed as an `out` or `inout` buffer is updated for the caller."""
+    """Launches, in order. An argument passed as an `out` or `inout` buffer is updated for the caller."""
 
     name = "kernel.program"
 
@@ -85,7 +85,7 @@ class ProgramOp(EntryOp):
 
 @irdl_op_definition
 class AllocOp(SyntaxOp):
-    """A result, if it is returned, and otherwise a temporary. Planning gives a temporary its byte `offset`."""
+    """A result if it is returned, and otherwise a temporary, to which planning gives a byte `offset`."""
 
     name = "kernel.alloc"
     SYNTAX = "{at $offset} : types"
@@ -100,7 +100,7 @@ class DenseOp(DenseBase):
 
 @irdl_op_definition
 class LaunchOp(SyntaxOp):
-    """Each buffer has the dtype and size of its parameter. With `repeat`, the size `round` counts the runs."""
+    """Each buffer has its parameter's dtype and size. With `repeat`, the size `round` counts the runs."""
 
     name = "kernel.launch"
     SYNTAX = "@kernel ( %* ) {repeat $repeat}"
@@ -137,7 +137,7 @@ class ReturnOp(SyntaxOp):
 
 @irdl_op_definition
 class FuncOp(named.KernelBase):
-    """Each axis is either ranged over by a store or bound by a reduction; one may be both, as `j` is above."""
+    """An axis is ranged over by a store, or bound by a reduction, or both, as `j` is above."""
 
     name = "kernel.func"
     SYNTAX = "@ arguments axes $axes {schedule $schedule} body"
@@ -199,7 +199,7 @@ class ReduceOp(named.ReduceBase):
 
 @irdl_op_definition
 class ContractOp(named.ValueBase):
-    """`addend` plus the sum along `axes` of products, all formed in the result's dtype and free to use FMA."""
+    """`addend` plus the sum of products along `axes`, all in the result's dtype and free to use FMA."""
 
     name = "kernel.contract"
     SYNTAX = "% , % over $axes {plus %} : types"
@@ -225,8 +225,8 @@ class ContractOp(named.ValueBase):
 class AxisLoopOp(named.LoopBase):
     """A loop along `axis`. The carried values lack that axis; other values, inside or outside, may have it.
 
-    Steps that lie wholly outside `condition` may be skipped, so there the body must leave the state unchanged.
-    The condition names only axes and symbols.
+    Steps that lie wholly outside `condition` may be skipped, so there the body must leave the state
+    unchanged. The condition names only axes and symbols.
     """
 
     SYNTAX = "$axis {where $condition} {carrying carried} body {: types}"
@@ -249,9 +249,9 @@ class AxisLoopOp(named.LoopBase):
 class FoldOp(AxisLoopOp):
     """A reduction with a tuple of state, which takes its axis a block at a time, as in an online softmax.
 
-    The body is the combiner. In it, a reduction over the fold's axis covers only the current block, whose size is
-    the schedule's choice and must not matter, rounding aside. The next value of a state may depend only on
-    itself and on earlier states. The body stores nothing.
+    The body is the combiner. In it, a reduction over the fold's axis covers only the current block, whose
+    size is the schedule's choice and must not matter, rounding aside. The next value of a state may depend
+    only on itself and on earlier states. The body stores nothing.
     """
 
     name = "kernel.fold"

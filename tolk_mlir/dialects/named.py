@@ -1,16 +1,16 @@
 """The ops that the kernel and tile dialects share: values that vary along named axes.
 
-A value of type `f32<i, j>` has an element for each `i` and `j`. Operands are matched by axis name, and one that
-lacks an axis is the same all along it. In a kernel the names are its axes, at their full extents. In a tile
-function they are its dimensions, and index expressions may also name grid and loop variables, which are not
-part of any type. Memory is addressed by element offset. Where an access's condition fails it touches nothing,
-and a load gives zero.
+A value of type `f32<i, j>` has an element for each `i` and `j`. Operands are matched by axis name, and one
+that lacks an axis is the same all along it. In a kernel the names are its axes, at their full extents. In a
+tile function they are its dimensions, and index expressions may also name grid and loop variables, which are
+not part of any type. Memory is addressed by element offset. Where an access's condition fails it touches
+nothing, and a load gives zero.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.irdl import (
@@ -36,6 +36,7 @@ from tolk_mlir.dialects.attributes import (
     NamedType,
     NamesAttr,
     ScalarAttr,
+    TextAttr,
     WordAttr,
 )
 from tolk_mlir.dialects.functions import FunctionOp, require_reduction, require_scalar
@@ -108,7 +109,7 @@ class KernelBase(FunctionOp):
 
 
 class NamedOp(SyntaxOp):
-    RESULT_TYPE = NamedType
+    RESULT_TYPE: ClassVar[type[TextAttr[Any]]] = NamedType
 
     @property
     def named(self) -> Named:
@@ -221,8 +222,9 @@ class ApplyBase(ValueBase):
 class PositionBase(ValueBase):
     """`position %index as p in 1000` makes an i64 into the index variable `p`, for ops that are `using` it.
 
-    A negative index counts from the end. One that is still out of range becomes the extent itself, and sets the
-    error word where the op's condition holds. So `p` lies in `[0, extent]`, and an access guards it by `p < extent`.
+    A negative index counts from the end. One that is still out of range becomes the extent itself, and sets
+    the error word where the op's condition holds. So `p` lies in `[0, extent]`, and an access guards it by `p
+    < extent`.
     """
 
     SYNTAX = "% as $variable in $extent {where $condition} {using %*} : types"
@@ -281,7 +283,9 @@ class StoreBase(NamedOp):
 
 
 class ReduceBase(ValueBase):
-    """Combines along `axes`, in any order. An operand that lacks one of them counts once for each point of it."""
+    """Combines along `axes`, in any order. An operand that lacks one of them counts once for each point of
+    it.
+    """
 
     SYNTAX = "$kind % over $axes : types"
     kind = prop_def(WordAttr)

@@ -66,7 +66,7 @@ class SyntaxOp(IRDLOperation):
         body: Block | None = None,
         **properties: Any,
     ) -> Self:
-        """Build the op, unverified, from plain values: `ReduceOp.make([x], [Tensor(...)], kind="add", ...)`."""
+        """Build the op, unverified, from plain values: `ScanOp.make([x], [Tensor(...)], kind="add")`."""
         return cls.create(
             operands=operands,
             result_types=[cls.RESULT_TYPE.new(result) for result in results],

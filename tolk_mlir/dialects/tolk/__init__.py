@@ -71,7 +71,8 @@ __all__ = [
 Tolk = Dialect(
     "tolk",
     [
-        *(FuncOp, ReturnOp, UpdateOp, ConstantOp, DenseOp, IotaOp, *ELEMENTWISE.values()),
+        *(FuncOp, ReturnOp, UpdateOp, ConstantOp, DenseOp, IotaOp),
+        *ELEMENTWISE.values(),
         *(ReshapeOp, PermuteOp, BroadcastOp, SliceOp, ReindexOp, PadOp, ConcatenateOp, MaterializeOp),
         *(GatherOp, ScatterOp, InsertOp, ReduceOp, ContractOp, OnlineContractOp, ScanOp, SortOp),
     ],

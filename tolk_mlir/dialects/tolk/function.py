@@ -44,7 +44,9 @@ class ReturnOp(SyntaxOp):
 
 @irdl_op_definition
 class UpdateOp(SyntaxOp):
-    """`tolk.update %x = %new`: the caller's array ends up holding `%new`. Uses of `%x` still see the old value."""
+    """`tolk.update %x = %new`: the caller's array ends up holding `%new`. Uses of `%x` still see the old
+    value.
+    """
 
     name = "tolk.update"
     SYNTAX = "% = %"

@@ -147,7 +147,7 @@ class SliceOp(ViewOp):
 
 @irdl_op_definition
 class ReindexOp(ViewOp):
-    """The general view: `at [2*d0 + d1]` is a window, `at [d0, d0]` a diagonal, `at [(d0 + 3) mod n]` a roll."""
+    """Any view: `at [2*d0 + d1]` is a window, `at [d0, d0]` a diagonal, `at [(d0 + 3) mod n]` a roll."""
 
     name = "tolk.reindex"
     SYNTAX = "% at $position : types"
@@ -166,7 +166,9 @@ class ReindexOp(ViewOp):
 
 @irdl_op_definition
 class PadOp(GraphOp):
-    """`tolk.pad %x before [1, 0] with 0.0`: the input starts at `before`, and the rest of the result is filled."""
+    """`tolk.pad %x before [1, 0] with 0.0`: the input starts at `before`, and the rest of the result is
+    filled.
+    """
 
     name = "tolk.pad"
     SYNTAX = "% before $before with $value : types"
@@ -246,7 +248,7 @@ def _indexed_shape(array: SSAValue, indices: Sequence[SSAValue]) -> Shape:
 
 @irdl_op_definition
 class GatherOp(GraphOp):
-    """NumPy's `x[i, j]`, on the leading axes. A negative index counts from the end; one out of range raises."""
+    """NumPy's `x[i, j]` on leading axes. A negative index counts from the end; one out of range raises."""
 
     name = "tolk.gather"
     SYNTAX = "% [ %* ] : types"
@@ -259,7 +261,7 @@ class GatherOp(GraphOp):
 
 @irdl_op_definition
 class ScatterOp(GraphOp):
-    """A copy of `base` after `base[i, j] = updates`, or after `np.add.at` and its like, in row-major order."""
+    """A copy of `base` after `base[i, j] = updates`, or `np.add.at` and its like, in row-major order."""
 
     name = "tolk.scatter"
     SYNTAX = "$kind % into % [ %* ] : types"

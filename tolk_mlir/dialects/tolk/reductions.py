@@ -49,7 +49,9 @@ def label_extents(labels: Labels, left: SSAValue, right: SSAValue) -> dict[str, 
 
 @irdl_op_definition
 class ContractOp(GraphOp):
-    """`tolk.contract %a, %b as (m, k), (k, n) -> (m, n)`. Products are formed and summed in the result's dtype."""
+    """`tolk.contract %a, %b as (m, k), (k, n) -> (m, n)`. Products are formed and summed in the result's
+    dtype.
+    """
 
     name = "tolk.contract"
     SYNTAX = "% , % as $labels : types"
@@ -65,11 +67,12 @@ class ContractOp(GraphOp):
 
 @irdl_op_definition
 class OnlineContractOp(SyntaxOp):
-    """The three reductions of a softmax and its product with `values`, over one label, to be made in one pass.
+    """The three reductions of a softmax and its product with `values`, over one label, to be made in one
+    pass.
 
-    With `weights = exp(scores - maximum)`, `total` is their sum and `weighted` their contraction with `values`,
-    for which they are rounded to the dtype of `values`. `maximum` and `total` have the labels of `scores` but
-    the summed one, and all three have its dtype.
+    With `weights = exp(scores - maximum)`, `total` is their sum and `weighted` their contraction with
+    `values`, for which they are rounded to the dtype of `values`. `maximum` and `total` have the labels of
+    `scores` but the summed one, and all three have its dtype.
     """
 
     name = "tolk.online_contract"

@@ -1,4 +1,4 @@
-"""Builds the body of one kernel: infers types, merges equal ops, and folds comparisons of indices into tests."""
+"""Builds one kernel's body: infers types, merges equal ops, and folds index comparisons into tests."""
 
 from __future__ import annotations
 

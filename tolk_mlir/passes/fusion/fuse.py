@@ -2,9 +2,9 @@
 
     exp(x - max(x)) / sum(...)  ->  one kernel over (i, j), with two reductions along j
 
-Views dissolve into index expressions. Elementwise work and reductions join the kernels that use them unless that
-would cost more than a trip through memory; each value that stays in memory gets a remark that says why. Equal
-kernels are written once. f16 and bf16 arithmetic must have been legalised.
+Views dissolve into index expressions. Elementwise work and reductions join the kernels that use them unless
+that would cost more than a trip through memory; each value that stays in memory gets a remark that says why.
+Equal kernels are written once. f16 and bf16 arithmetic must have been legalised.
 """
 
 from __future__ import annotations
@@ -123,7 +123,7 @@ class _Program:
         ]
 
     def _updates(self) -> list[Step]:
-        """Arguments change all at once, so one that takes another's old contents takes them by way of a copy."""
+        """Arguments change all at once, so one that takes another's old contents needs a copy of them."""
         asides, updates = [], []
         for op in self.function.block.ops:
             if isinstance(op, tolk.UpdateOp) and self.slot(op.value) is not self.slot(op.argument):

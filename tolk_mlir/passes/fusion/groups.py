@@ -1,9 +1,9 @@
 """A kernel in the making: its axes, and the graph values that it needs at positions over those axes.
 
-Axes are provisional while a group grows. A reduction starts with axes of its own, which are *unified* with others
-when that lets two loops share a value, as the three loops of a softmax share `x[i, j]`. An axis is *split* when a
-reshape would otherwise leave `i floordiv 64` and `i mod 64` in an offset. Both are recorded as substitutions, and
-`Group.settle` applies them to an expression made earlier.
+Axes are provisional while a group grows. A reduction starts with axes of its own, which are *unified* with
+others when that lets two loops share a value, as the three loops of a softmax share `x[i, j]`. An axis is
+*split* when a reshape would otherwise leave `i floordiv 64` and `i mod 64` in an offset. Both are recorded as
+substitutions, and `Group.settle` applies them to an expression made earlier.
 """
 
 from __future__ import annotations

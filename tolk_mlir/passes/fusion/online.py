@@ -1,7 +1,7 @@
 """The one-pass form of a softmax and its product with some values.
 
-The state is the greatest score so far, and the two sums of `exp(score - greatest)`. When a block brings a greater
-score, both sums are scaled down to match before the block's own terms are added:
+The state is the greatest score so far, and the two sums of `exp(score - greatest)`. When a block brings a
+greater score, both sums are scaled down to match before the block's own terms are added:
 
     greater = max(greatest, max(scores))
     decay = exp(greatest - greater)

@@ -1,9 +1,9 @@
 """Decide which ops share a kernel.
 
-The graph is visited from its results to its arguments, so that all the uses of an op are known when its turn comes:
-which groups need it, and at what positions over their axes. A view only rewrites those positions. Any other op is
-inlined into the groups that use it, or becomes the root of a new one, as `policy` says. A value that must be in
-memory anyway is inlined where it can be, and stored from there as a further output.
+The graph is visited from its results to its arguments, so that all the uses of an op are known when its turn
+comes: which groups need it, and at what positions over their axes. A view only rewrites those positions. Any
+other op is inlined into the groups that use it, or becomes the root of a new one, as `policy` says. A value
+that must be in memory anyway is inlined where it can be, and stored from there as a further output.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """When an op is computed inside the kernels that use it, and when it is written to memory instead.
 
-Either answer gives the same values. Each function returns its objection to inlining, which becomes a remark, or None.
+Either answer gives the same values. Each function returns its objection to inlining, which becomes a remark,
+or None.
 """
 
 from __future__ import annotations

@@ -1,8 +1,9 @@
 """A stable merge sort in which every element finds its own place, so that all of them can move at once.
 
-Round `r` merges neighbouring runs of `2**r` elements. An element's place in the merged run is its place in its own,
-plus the number in the other run that come before it, which a binary search finds. Rounds go back and forth between
-the two halves of a work buffer. That is O(n log^2 n) work in one kernel, for any length, symbolic ones too.
+Round `r` merges neighbouring runs of `2**r` elements. An element's place in the merged run is its place in
+its own, plus the number in the other run that come before it, which a binary search finds. Rounds go back and
+forth between the two halves of a work buffer. That is O(n log^2 n) work in one kernel, for any length,
+symbolic ones too.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """The steps of a program, and which of its values can share a buffer so that a copy is saved.
 
 Every value in memory starts with a slot of its own. Results, writes to arguments and the bases of inserts and
-scatters start as copies from slot to slot. A copy goes away when its two slots can be one. That is how a kernel
-comes to write straight into a result, and how `x[i] = v` or `x += 1` comes to happen in place.
+scatters start as copies from slot to slot. A copy goes away when its two slots can be one. That is how a
+kernel comes to write straight into a result, and how `x[i] = v` or `x += 1` comes to happen in place.
 """
 
 from __future__ import annotations

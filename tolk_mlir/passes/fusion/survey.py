@@ -51,7 +51,8 @@ class Survey:
         self.order = {op: place for place, op in enumerate(self.ops)}
         self.products = {op for op in self.ops if is_product(op)}
         self.anchors: dict[Operation, Operation] = {}
-        """For the last op of an epilogue, its reduction. If that cannot be inlined, here is the place to cut."""
+        """For the last op of an epilogue, its reduction. If that cannot be inlined, here is the place to cut.
+        """
         self._cones: dict[SSAValue, Cone] = {}
         for op in self.ops:
             if isinstance(op, REDUCTIONS):

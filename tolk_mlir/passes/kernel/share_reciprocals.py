@@ -2,8 +2,9 @@
 
     x<i, j> / total<i>   ->   (x * scale) * (1 / (total * scale))
 
-`scale` is a power of two, and is 1 unless the plain reciprocal would overflow or be subnormal. So the result is
-within one more rounding of the quotient over the whole range, and infinities, zeros and NaN come out the same.
+`scale` is a power of two, and is 1 unless the plain reciprocal would overflow or be subnormal. So the result
+is within one more rounding of the quotient over the whole range, and infinities, zeros and NaN come out the
+same.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """The schedule's verbs. Each is a checked function from schedule to schedule, and touches no IR.
 
-An axis is cut into *blocks*, and a block into *tiles*. A tile is what one op works on, and a block is what a task
-or a scratch buffer holds. With no action, an axis is one block of one-point tiles, and the kernel is one task.
-Refusals are `IllegalSchedule`, at the kernel's location.
+An axis is cut into *blocks*, and a block into *tiles*. A tile is what one op works on, and a block is what a
+task or a scratch buffer holds. With no action, an axis is one block of one-point tiles, and the kernel is one
+task. Refusals are `IllegalSchedule`, at the kernel's location.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def tile(schedule: Schedule, outline: Outline, axis: Phrase, *digits: Phrase) ->
 
 
 def block(schedule: Schedule, outline: Outline, axis: Phrase, size: Phrase) -> Schedule:
-    """`block(k, 256)`: a loop over blocks goes around the loop over tiles. A sum starts each block from zero."""
+    """`block(k, 256)`: a loop over blocks goes around that over tiles. A sum starts each block at zero."""
     return replace(schedule, blocks={**schedule.blocks, _axis(outline, axis): _number(outline, size)})
 
 
@@ -106,7 +106,9 @@ def peel(schedule: Schedule, outline: Outline, *axes: Phrase) -> Schedule:
 
 
 def stage(schedule: Schedule, outline: Outline, name: Phrase, *tiles: Phrase) -> Schedule:
-    """`stage(b, k register 16)`: the value's current block is computed into scratch, by these tiles, and read there."""
+    """`stage(b, k register 16)`: the value's current block is computed into scratch, by these tiles, and read
+    there.
+    """
     value = _value(outline, name, NamedType)
     if isinstance(value.owner, kernel.AxisLoopOp | kernel.PositionOp):
         refuse(outline, "stage", f"%{_text(name)} comes from {value.owner.name}, which cannot be staged")
@@ -120,7 +122,9 @@ def stream(schedule: Schedule, outline: Outline, name: Phrase) -> Schedule:
 
 
 def prefetch(schedule: Schedule, outline: Outline, name: Phrase, axis: Phrase, distance: Phrase) -> Schedule:
-    """`prefetch(e, i, 1)`: while computing the value, ask for what its loads will need one point of `i` later."""
+    """`prefetch(e, i, 1)`: while computing the value, ask for what its loads will need one point of `i`
+    later.
+    """
     ahead = _axis(outline, axis), _number(outline, distance)
     return replace(schedule, prefetched={**schedule.prefetched, _value(outline, name, NamedType): ahead})
 

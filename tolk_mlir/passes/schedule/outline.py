@@ -72,7 +72,7 @@ class Outline:
 
     @cached_property
     def values(self) -> dict[str, SSAValue]:
-        """Each parameter and value by the name that a schedule knows it by. One without a name is given one."""
+        """Each parameter and value by the name that schedules use. One without a name is given one."""
         found: dict[str, SSAValue] = {}
         everything = [*self.function.block.args, *(result for op in self.ops for result in op.results)]
         taken = {value.name_hint for value in everything if value.name_hint}

@@ -1,7 +1,7 @@
 """The loops over an axis's blocks and tiles, and what they bind the axis to.
 
-There is one rule for tails. A tile that may run past the end of its axis has a mask. If the axis is peeled, the
-tiles that cannot are in a loop of their own, and the remainder follows in one that runs at most once.
+There is one rule for tails. A tile that may run past the end of its axis has a mask. If the axis is peeled,
+the tiles that cannot are in a loop of their own, and the remainder follows in one that runs at most once.
 """
 
 from __future__ import annotations

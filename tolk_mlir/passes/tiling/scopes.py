@@ -1,8 +1,8 @@
 """The body of a tile function while it is being written.
 
-A loop joins the block around it only when it is finished. So an op that is added to an outer scope while a loop is
-open lands *before* that loop. Each op is added to the innermost scope that anything it depends on belongs to, and
-that is all there is to hoisting.
+A loop joins the block around it only when it is finished. So an op that is added to an outer scope while a
+loop is open lands *before* that loop. Each op is added to the innermost scope that anything it depends on
+belongs to, and that is all there is to hoisting.
 """
 
 from __future__ import annotations

@@ -18,7 +18,9 @@ from tolk_mlir.passes.tiling.scopes import Scope, innermost
 
 @dataclass(eq=False)
 class Scratch:
-    """A dense array over `axes`. With a `panel`, the last axis is cut into strips that wide, stored one by one."""
+    """A dense array over `axes`. With a `panel`, the last axis is cut into strips that wide, stored one by
+    one.
+    """
 
     buffer: SSAValue
     axes: list[str]
@@ -52,7 +54,7 @@ class ScratchPool:
         loops = self.loops
         axes = loops.ordered(named_of(value).axes)
         read_along, written_along = (_vector_axis(axes, layouts) for layouts in (reading, writing))
-        # One thread reads a strip from top to bottom. Many read side by side, so it is the copy that must be dense.
+        # One thread reads a strip from top to bottom. Many read side by side, and the copy must be dense.
         alone = loops.schedule.threads == 1
         last = read_along if alone and read_along else written_along
         axes.sort(key=lambda axis: axis == last)

@@ -1,9 +1,10 @@
 """Computes a kernel's values tile by tile, on demand.
 
-A store opens loops over its axes and asks for its value's tile there. A value is computed once for each combination
-of its own axes' tiles, in the innermost scope that binds one of them: a row's maximum, asked for inside the loop along
-the row, lands before that loop. A reduction opens loops of its own and asks for its operand in them. A staged
-value is computed for a whole block, as soon as the blocks of its axes are bound, and from then on is loaded.
+A store opens loops over its axes and asks for its value's tile there. A value is computed once for each
+combination of its own axes' tiles, in the innermost scope that binds one of them: a row's maximum, asked for
+inside the loop along the row, lands before that loop. A reduction opens loops of its own and asks for its
+operand in them. A staged value is computed for a whole block, as soon as the blocks of its axes are bound,
+and from then on is loaded.
 """
 
 from __future__ import annotations
@@ -69,7 +70,7 @@ class Tiler:
         self._stores([op for op in effects if axes[op] <= place.tiles.keys()], place)
         pending = [op for op in effects if not axes[op] <= place.tiles.keys()]
         while pending:
-            # The axes that a reduction or another store keeps go outside the rest, so that it is done only once.
+            # The axes that a reduction or another store keeps go outside the rest, so that it is done once.
             unbound = axes[pending[0]].difference(place.tiles)
             kept = [op.named.axes for op in self.outline.reductions if self._is_whole(op)]
             level = min(
@@ -237,7 +238,9 @@ class Tiler:
     # Reductions.
 
     def _own_axes(self, op: Reduction) -> Axes:
-        """The axes whose blocks `op` loops over. In a fold, it takes just the current block of the fold's axis."""
+        """The axes whose blocks `op` loops over. In a fold, it takes just the current block of the fold's
+        axis.
+        """
         loop = op.parent_op()
         return op.mentioned_axes() - (
             loop.mentioned_axes() if isinstance(loop, kernel.FoldOp) else frozenset()
@@ -249,7 +252,7 @@ class Tiler:
         kind = op.kind.data if isinstance(op, kernel.ReduceOp) else "add"
         core = self.schedule.core if isinstance(op, kernel.ContractOp) else None
         axes, own = op.mentioned_axes(), self._own_axes(op) if blocks else frozenset()
-        # Partial results stay apart across vector elements and threads until the end. Registers are folded at once.
+        # Partial results stay apart across vector elements and threads until the end; not so registers.
         layouts = {axis: place.layouts.get(axis, ()) for axis in axes if not core}
         apart = frozenset(
             writer.dim(axis, layout)

@@ -1,4 +1,6 @@
-"""Replace each kernel by the tile function that its schedule describes. A kernel without one gets the plain one."""
+"""Replace each kernel by the tile function that its schedule describes. A kernel without one gets the plain
+one.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """A fold over blocks of scores, as attention is, with many rows.
 
-The vectors run along the rows (the queries). Each row's maximum and sum then stay in their own element, with no
-reduction across a vector; keys and values are broadcast from where they lie; and only the queries are packed.
+The vectors run along the rows (the queries). Each row's maximum and sum then stay in their own element, with
+no reduction across a vector; keys and values are broadcast from where they lie; and only the queries are
+packed.
 """
 
 from __future__ import annotations

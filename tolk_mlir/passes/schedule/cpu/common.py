@@ -35,7 +35,9 @@ class CpuDraft(Draft):
         return digits(min(most, -(-self.size(axis) // lanes)), lanes)
 
     def across(self, access: Access, axis: str) -> str | None:
-        """If the access is strided along `axis`, an axis along which a register transpose would make it dense."""
+        """If the access is strided along `axis`, an axis along which a register transpose would make it
+        dense.
+        """
         if access.stride(axis) in (0, 1, -1, None) or axis not in access.axes:
             return None
         dense = (

@@ -1,8 +1,8 @@
 """Matrix products and convolutions: a tile of accumulators in registers, fed from cache.
 
-One factor is read by vectors along an axis of its own, the *columns*. The other is broadcast, an element for each of
-a few *rows*. The first is packed into a panel that stays in L2 while all the rows go by. Which factor plays which
-part, and the tile's shape, come from counting instructions.
+One factor is read by vectors along an axis of its own, the *columns*. The other is broadcast, an element for
+each of a few *rows*. The first is packed into a panel that stays in L2 while all the rows go by. Which factor
+plays which part, and the tile's shape, come from counting instructions.
 """
 
 from __future__ import annotations
@@ -142,7 +142,7 @@ def _may_stage(draft: CpuDraft, value: SSAValue) -> bool:
 
 
 def _stays_close(draft: CpuDraft, best: Choice, summed: list[str]) -> bool:
-    """Whether the factor as it lies in memory is as good as a packed one: narrow, small, or a sliding window."""
+    """Whether the factor is as good where it lies as packed: narrow, small, or a sliding window."""
     load = _plain_load(draft, best.panel)
     if load is None:
         return False
@@ -207,7 +207,7 @@ def _share_out(
 
 
 def _plan_dots(draft: CpuDraft, op: kernel.ContractOp, best: Choice) -> bool:
-    """With few rows and both factors dense along the sum, a tile of dot products saves transposing the panel."""
+    """With few rows, and factors dense along the sum, dot products save transposing the panel."""
     outline, lanes = draft.outline, draft.lanes(op.named.dtype)
     along = max(op.axes.data, key=draft.size)
     loads = [load for value in (op.left, op.right) for load in outline.loads_under(value)]

@@ -17,7 +17,8 @@ from tolk_mlir.passes.schedule.outline import Reduction, cost
 TASK_POINTS = 4096
 """Enough that finding a task's place costs nothing."""
 SUM_BLOCK = 128
-"""Tiles that are added in a row before their sum joins the total, which keeps rounding errors from piling up."""
+"""Tiles that are added in a row before their sum joins the total, which keeps rounding errors from piling up.
+"""
 WORTH_STAGING = 10
 """The cost from which a value that two loops need is kept in scratch rather than computed twice."""
 FOLD_BLOCK = 256
@@ -53,7 +54,9 @@ def plan_streams(draft: CpuDraft) -> None:
 
 
 def _lanes(draft: CpuDraft) -> int:
-    """Fill a vector with the widest type of the busiest ops. Indices do not count: most never reach a register."""
+    """Fill a vector with the widest type of the busiest ops. Indices do not count: most never reach a
+    register.
+    """
     outline = draft.outline
     busiest = max((outline.size(access.axes) for access in outline.accesses), default=0)
     widths = [access.dtype.itemsize for access in outline.accesses if 4 * outline.size(access.axes) > busiest]
@@ -120,7 +123,9 @@ def _interleave_rows(draft: CpuDraft, vector_axes: list[str]) -> None:
 
 
 def _stage_shared(draft: CpuDraft) -> None:
-    """Keep a costly value in scratch if several loops along one row need it, as a softmax's do its exponentials."""
+    """Keep a costly value in scratch if several loops along one row need it, as a softmax's do its
+    exponentials.
+    """
     outline = draft.outline
     if outline.loops:
         return
@@ -145,7 +150,7 @@ def _stage_shared(draft: CpuDraft) -> None:
 
 
 def _stage_fold(draft: CpuDraft, fold: kernel.FoldOp, vector_axes: list[str]) -> None:
-    """Keep the operands of a block's reductions, and work out those that need no other loop by whole vectors."""
+    """Keep the operands of a block's reductions, and work out by whole vectors those that can be."""
     outline, axis = draft.outline, fold.axis.data
     scalar_rows = not any(draft.tiles.get(other) for other in outline.independent)
     for op in fold.block.ops:
@@ -178,7 +183,7 @@ def _block_reduction(draft: CpuDraft, op: Reduction, vector_axes: list[str]) -> 
         and draft.size(along) >= 16
         and max(strides, default=0) >= draft.size(columns[0])
     ):
-        # Down one strip of columns at a time, each cache line would come from another page. Go along a few rows instead.
+        # Down a strip of columns, each cache line would come from another page. Go along a few rows instead.
         draft.staged[op.result] = {}
         draft.blocks[along] = 8
         width = draft.target.l1_bytes // 2 // op.named.dtype.itemsize

@@ -1,0 +1,98 @@
+"""Hand-written schedules give the same results as any other, and illegal ones are refused with their cause."""
+
+import re
+
+import numpy as np
+import pytest
+from helpers import check, normal
+
+import tolk_mlir as tk
+from tolk_mlir.driver.text import parse_module
+from tolk_mlir.outcome import IllegalSchedule, InvalidProgram
+
+GRAPH = """
+tolk.func @f(%a: f32[m, 37], %b: f32[37, 29]) {
+  %sum = tolk.contract %a, %b as (i, k), (k, j) -> (i, j) : f32[m, 29]
+  %c = tolk.tanh %sum : f32[m, 29]
+  tolk.return %c
+}
+"""
+KERNEL = """
+kernel.program @f(%a: f32[m, 37], %b: f32[37, 29]) {
+  %c = kernel.alloc : f32[m, 29]
+  kernel.launch @product(%a, %b, %c)
+  kernel.return %c
+}
+kernel.func @product(%a: in f32[m, 37], %b: in f32[37, 29], %c: out f32[m, 29])
+    axes (i < m, j < 29, k < 37) schedule [ACTIONS] {
+  %left = kernel.load %a[37*i + k] : f32<i, k>
+  %right = kernel.load %b[29*k + j] : f32<j, k>
+  %sum = kernel.contract %left, %right over (k) : f32<i, j>
+  %result = kernel.apply tanh %sum : f32<i, j>
+  kernel.store %result to %c[29*i + j]
+}
+"""
+TILES = "tile(i, register 3) tile(j, register 2, vector 4)"
+
+
+@pytest.mark.parametrize(
+    "actions",
+    [
+        "",
+        TILES,
+        f"{TILES} peel(i, j) parallel(j, i)",
+        f"{TILES} block(i, 6) block(j, 16) block(k, 8) order(j, i) peel(j)",
+        f"{TILES} block(j, 16) parallel(j) stage(right) stage(left, i, k vector 8) peel(i, j, k)",
+        f"{TILES} block(i, 9) block(k, 10) parallel(i) stage(sum, i register 1, j vector 16) stage(right)",
+        "tile(k, register 2, vector 8) tile(j, register 4) block(k, 16) peel(k) stream(c)",
+        "tile(i, vector 8) tile(k, register 5) prefetch(left, i, 8)",
+    ],
+)
+def test_any_legal_schedule_gives_the_same_result(actions):
+    check(KERNEL.replace("ACTIONS", actions), normal(20, 37) / 4, normal(37, 29), against=GRAPH)
+
+
+@pytest.mark.parametrize(
+    ("actions", "name", "message"),
+    [
+        ("unroll(i)", "verb", "'unroll' is not one of"),
+        ("block(i)", "arguments", "wrong number of arguments"),
+        ("tile(q, vector 4)", "axis", "'q' is not one of the axes i, j, k"),
+        ("order(i, i)", "axis", "names one axis twice"),
+        ("block(k, 0)", "size", "'0' is not a number"),
+        ("tile(j, wide 4)", "layout", "expected vector, register, lane or warp"),
+        ("tile(j, vector 3)", "layout", "not a power of two"),
+        ("tile(i, vector 4) tile(j, vector 4)", "layout", "two dimensions of one tile have a vector digit"),
+        ("tile(i, register 100) tile(j, register 100)", "layout", "too large"),
+        ("tile(j, vector 8) block(j, 12)", "block", "tiles of 8 in blocks of 12"),
+        ("parallel(k)", "parallel", "would write the same elements"),
+        ("stage(nothing)", "value", "there is no value %nothing"),
+        ("stream(left)", "value", "there is no buffer %left"),
+    ],
+)
+def test_an_illegal_schedule_is_refused(actions, name, message):
+    with pytest.raises(InvalidProgram, match=message) as caught:
+        tk.compile(parse_module(KERNEL.replace("ACTIONS", actions)))
+    assert isinstance(caught.value.cause, IllegalSchedule)
+    assert caught.value.cause.check == name
+
+
+def test_a_serial_axis_takes_no_tile():
+    text = tk.jit(lambda x: x.cumsum()).lower(normal(9)).text("kernel")
+    with pytest.raises(InvalidProgram, match="is serial"):
+        tk.compile(parse_module(re.sub(r"schedule \[.*\]", "schedule [tile(i, vector 4)]", text)))
+
+
+@pytest.mark.parametrize("target", ["x86-64", "x86-64-v3", "x86-64-v4", "aarch64"])
+def test_the_heuristics_of_every_target_are_right_here(target):
+    """A schedule is only a choice, so the host can run one that was made for another machine."""
+
+    def block(q, k, v, w):
+        s = np.where(np.tri(70, dtype=bool, like=q), q @ k.T, -np.inf)
+        e = np.exp(s - s.max(-1, keepdims=True))
+        h = e / e.sum(-1, keepdims=True) @ v @ w
+        return (h - h.mean(0)).T
+
+    pipeline = re.sub(r"(kernel-schedule\{target=)[^ }]+", rf"\1{target}", str(tk.default_pipeline()))
+    assert target in pipeline
+    check(block, *(normal(70, 20, seed=seed) for seed in range(3)), normal(20, 45), pipeline=pipeline)
