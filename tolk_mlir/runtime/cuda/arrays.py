@@ -24,6 +24,7 @@ from tolk_mlir.runtime.cuda.context import Block, Context
 from tolk_mlir.runtime.cuda.dlpack import View
 
 ALIGNMENT = 16
+_ON_HOST = (np.ndarray, np.generic)
 Array = npt.NDArray[Any]
 
 
@@ -128,10 +129,13 @@ class Call:
         ]
 
     def _view(self, array: Any) -> View | Array:
-        if isinstance(array, np.ndarray | np.generic):
+        if isinstance(array, _ON_HOST):
             return np.asarray(array)
         if dlpack.is_torch_tensor(array) and array.is_cuda:
-            self._torch, view = sys.modules["torch"], _tensor_view(array.resolve_neg())
+            self._torch, view = (
+                sys.modules["torch"],
+                _tensor_view(array.resolve_neg() if array.is_neg() else array),
+            )
         elif isinstance(array, DeviceArray):
             self._on_device, view = True, array.view
         else:

@@ -52,6 +52,7 @@ class Region:
         self._shift = 4
         self._writes = None if written else np.full(self._cell_count(), UNWRITTEN)
         self._being_read: list[tuple[Array, int, Array]] = []
+        self._changed = False
         self.forget_reads()
 
     def _cell_count(self) -> int:
@@ -71,7 +72,8 @@ class Region:
         """End a launch: all that it did happens before whatever follows."""
         self.forget_reads()
         self._being_read = []
-        if self._writes is not None:
+        if self._changed and self._writes is not None:
+            self._changed = False
             self._writes &= UNWRITTEN
             if not self._writes.any():
                 self._writes, self._shift = None, 4
@@ -189,7 +191,7 @@ class Region:
             if not (fine := ~np.isin(offsets // held_size, held // held_size)).all():
                 holder = holders[held // held_size == offsets[~fine][0] // held_size][:1] | IN_FLIGHT
                 self._report(order, "write", "read", fine, offsets, stamps, holder.repeat(len(fine)))
-        units[places] = values
+        units[places], self._changed = values, True
         self._writes[cells] = (stamps if left is None else left)[:, None]
         if not (fine := _same_bits(units.take(places), values)).all():
             self._report(
