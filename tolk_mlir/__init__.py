@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tolk_mlir import ops, outcome, settings
     from tolk_mlir.driver import compile, default_pipeline
-    from tolk_mlir.frontends.numpy import jit
-    from tolk_mlir.ops import nn
+    from tolk_mlir.frontends.numpy import jit, nn
 
 __all__ = ["compile", "default_pipeline", "jit", "nn", "ops", "outcome", "settings"]
 
-IMPORTED_AT_NS = time.time_ns()
-"""A source file that has changed since then may not be the code that is running."""
+IMPORTED_AT_NS = time.time_ns() - 10_000_000
+"""A source file changed since then may not be the code that runs. Files' clocks lag by a tick."""
 
-_MODULES = {"nn": "ops.nn", "ops": "ops", "outcome": "outcome", "settings": "settings"}
+_MODULES = {"nn": "frontends.numpy.nn", "ops": "ops", "outcome": "outcome", "settings": "settings"}
 _FUNCTIONS = {"compile": "driver", "default_pipeline": "driver", "jit": "frontends.numpy"}
 
 

@@ -15,7 +15,7 @@ import re
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from enum import Enum
@@ -212,6 +212,8 @@ _SCOPES_WITH_SHAPINGS: weakref.WeakSet[_Scope] = weakref.WeakSet()
 _OUTERMOST = _Scope({})
 _SCOPE = ContextVar("settings", default=_OUTERMOST)
 _current_scope = _SCOPE.get
+scope_token: Callable[[], object] = _current_scope
+"""While this returns the same object, every setting has the same value."""
 
 
 def _forget_shapings() -> None:

@@ -1,0 +1,311 @@
+"""What NumPy lacks, with the names and argument order of `torch.nn.functional`.
+
+Each is a plain composition of graph ops. Narrow floats are computed in f32, and rounded once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from operator import index as as_integer
+from typing import Any
+
+from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.algebra.index import ZERO, Index, maximum, minimum, product
+from tolk_mlir.dialects import tolk
+from tolk_mlir.ops.elementwise import widened
+from tolk_mlir.ops.graph import current, refuse
+from tolk_mlir.ops.indexing import gather
+from tolk_mlir.ops.movement import moveaxis, pad, reshape, triangle, window
+from tolk_mlir.ops.products import contract, matmul, require_aligned
+from tolk_mlir.ops.reductions import mean, number, reduce, topk
+from tolk_mlir.ops.values import Operand, Sizes, Value, apply, iota, lift, promoted, shape_of, where
+
+__all__ = [
+    "avg_pool2d",
+    "conv1d",
+    "conv2d",
+    "embedding",
+    "erf",
+    "gelu",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "max_pool2d",
+    "relu",
+    "rms_norm",
+    "scaled_dot_product_attention",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "topk",
+]
+
+
+def erf(input: Operand) -> Value:
+    return apply("erf", input)
+
+
+def relu(input: Operand) -> Value:
+    return apply("max", input, 0)
+
+
+def sigmoid(input: Operand) -> Value:
+    x, dtype = widened(input)
+    return lift(1 / (1 + apply("exp", -x)), dtype)
+
+
+def silu(input: Operand) -> Value:
+    x, dtype = widened(input)
+    return lift(x / (1 + apply("exp", -x)), dtype)
+
+
+def gelu(input: Operand, approximate: str = "none") -> Value:
+    x, dtype = widened(input)
+    if approximate == "none":
+        return lift(x * 0.5 * (1 + erf(x * math.sqrt(0.5))), dtype)
+    if approximate != "tanh":
+        raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    # (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)), which is cheaper and does not cancel.
+    scale = -2 * math.sqrt(2 / math.pi)
+    return lift(x / (1 + apply("exp", x * (scale + scale * 0.044715 * (x * x)))), dtype)
+
+
+def softmax(input: Operand, dim: int = -1) -> Value:
+    x, dtype = widened(input)
+    weights = apply("exp", x - reduce("max", x, dim, keepdims=True))
+    return lift(weights / reduce("add", weights, dim, keepdims=True), dtype)
+
+
+def log_softmax(input: Operand, dim: int = -1) -> Value:
+    x, dtype = widened(input)
+    shifted = x - reduce("max", x, dim, keepdims=True)
+    return lift(shifted - apply("log", reduce("add", apply("exp", shifted), dim, keepdims=True)), dtype)
+
+
+def _trailing_axes(x: Value, normalized_shape: Sizes) -> range:
+    shape = shape_of(normalized_shape)
+    if len(shape) > x.ndim or not all(map(current().same, shape[::-1], x.shape[::-1])):
+        raise ValueError(f"an input of shape {x.shape} does not end in the normalized_shape {shape}")
+    return range(x.ndim - len(shape), x.ndim)
+
+
+def _normalized(x: Value, axes: range, eps: Operand, weight: Operand) -> Value:
+    scaled = x * (1 / apply("sqrt", mean(x * x, axes, keepdims=True) + lift(eps, x.dtype)))
+    return scaled if weight is None else scaled * lift(weight, x.dtype)
+
+
+def layer_norm(
+    input: Operand, normalized_shape: Sizes, weight: Operand = None, bias: Operand = None, eps: Operand = 1e-5
+) -> Value:
+    x, dtype = widened(input)
+    axes = _trailing_axes(x, normalized_shape)
+    result = _normalized(x - mean(x, axes, keepdims=True), axes, eps, weight)
+    return lift(result if bias is None else result + lift(bias, x.dtype), dtype)
+
+
+def rms_norm(input: Operand, normalized_shape: Sizes, weight: Operand = None, eps: Operand = None) -> Value:
+    """`eps` defaults to the machine epsilon of the type that is computed in."""
+    x, dtype = widened(input)
+    eps = (2.0**-52 if dtype is DType.F64 else 2.0**-23) if eps is None else eps
+    return lift(_normalized(x, _trailing_axes(x, normalized_shape), eps, weight), dtype)
+
+
+def embedding(input: Operand, weight: Operand) -> Value:
+    """Rows of `weight`. As in PyTorch, a negative index is out of range."""
+    indices, table = lift(input), lift(weight)
+    if not indices.dtype.is_integer or table.ndim != 2:
+        raise ValueError("embedding takes integer indices and a weight of two dimensions")
+    indices = lift(indices, DType.I64)
+    return gather(table, [where(indices < 0, number(table.shape[0]), indices)])
+
+
+def linear(input: Operand, weight: Operand, bias: Operand = None) -> Value:
+    x, w = lift(input), lift(weight)
+    dtype = promoted([x, w])
+    total = matmul(x, moveaxis(w, 0, -1), dtype.computed_as)
+    return lift(total if bias is None else total + lift(bias, total.dtype), dtype)
+
+
+def _per_axis(setting: Any, rank: int) -> list[int]:
+    values = [as_integer(item) for item in (setting if isinstance(setting, tuple | list) else [setting])]
+    if len(values) not in (1, rank):
+        raise ValueError(f"expected one integer or {rank}, not {setting}")
+    return values * (rank // len(values))
+
+
+def convolution(
+    rank: int,
+    input: Operand,
+    weight: Operand,
+    bias: Operand,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+) -> Value:
+    """A cross-correlation over the last `rank` axes, as one contraction over channels and window."""
+    x, w, groups = lift(input), lift(weight), as_integer(groups)
+    if w.ndim != rank + 2 or x.ndim not in (rank + 1, rank + 2) or groups < 1:
+        raise ValueError(f"conv{rank}d cannot take an input of shape {x.shape} and a weight of {w.shape}")
+    strides, dilations = _per_axis(stride, rank), _per_axis(dilation, rank)
+    features, channels, *kernel = w.shape
+    widths: Sequence[Sizes]
+    if padding == "same":
+        if set(strides) != {1}:
+            raise ValueError("padding='same' is not supported for strided convolutions")
+        totals = [(size - 1) * step for size, step in zip(kernel, dilations, strict=True)]
+        widths = [(total // 2, total - total // 2) for total in totals]
+    else:
+        widths = [(width, width) for width in _per_axis(0 if padding == "valid" else padding, rank)]
+    batch, dtype = x.shape[: -rank - 1], promoted([x, w])
+    require_aligned(x.shape[-rank - 1], channels * groups)
+    x = pad(x, [(0, 0)] * (x.ndim - rank) + list(widths))
+    x = reshape(x, (*batch, groups, channels, *x.shape[-rank:]))
+    windows = window(x, range(-rank, 0), kernel, strides, dilations)
+    outer, places, taps = ["n"] * len(batch), [f"p{a}" for a in range(rank)], [f"w{a}" for a in range(rank)]
+    total = contract(
+        [reshape(w, (groups, features // groups, channels, *kernel)), windows],
+        [["g", "f", "c", *taps], [*outer, "g", "c", *places, *taps]],
+        [*outer, "g", "f", *places],
+        dtype.computed_as,
+    )
+    total = reshape(total, (*batch, features, *total.shape[-rank:]))
+    if bias is not None:
+        total = total + reshape(lift(bias, total.dtype), (features, *[1] * rank))
+    return lift(total, dtype)
+
+
+def conv1d(
+    input: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Value:
+    return convolution(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Value:
+    return convolution(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def _pool_windows(
+    x: Value,
+    sizes: list[int],
+    strides: list[int],
+    pads: list[int],
+    dilation: Any,
+    ceil_mode: bool,
+    fill: Operand,
+) -> Value:
+    rank, dilations, widths = len(sizes), _per_axis(dilation, len(sizes)), []
+    if x.ndim not in (rank + 1, rank + 2) or min(sizes + strides) < 1:
+        raise ValueError(f"cannot pool an input of shape {x.shape} by windows {sizes} with stride {strides}")
+    for extent, size, stride, width, step in zip(
+        x.shape[-rank:], sizes, strides, pads, dilations, strict=True
+    ):
+        span, extra = (size - 1) * step + 1, ZERO
+        if 2 * width > span:
+            raise ValueError("padding should be at most half of the window")
+        if ceil_mode:
+            # The last window may hang over the end, but it must start before the padding there.
+            last = minimum((extent + 2 * width - span + stride - 1) // stride, (extent + width - 1) // stride)
+            extra = maximum(last * stride + span - extent - 2 * width, 0)
+        widths.append((width, extra + width))
+    padded = pad(x, [*[(0, 0)] * (x.ndim - rank), *widths], fill=fill)
+    return window(padded, range(-rank, 0), sizes, strides, dilations)
+
+
+def max_pool2d(
+    input: Operand,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    x = lift(input)
+    sizes, strides, pads = (_per_axis(item, 2) for item in (kernel_size, stride or kernel_size, padding))
+    return reduce(
+        "max", _pool_windows(x, sizes, strides, pads, dilation, ceil_mode, x.dtype.lowest), (-2, -1)
+    )
+
+
+def avg_pool2d(
+    input: Operand,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: Operand = None,
+) -> Value:
+    x, dtype = widened(input)
+    sizes, strides, pads = (_per_axis(item, 2) for item in (kernel_size, stride or kernel_size, padding))
+    total = reduce("add", _pool_windows(x, sizes, strides, pads, 1, ceil_mode, 0), (-2, -1))
+    if divisor_override is not None or not (ceil_mode or (any(pads) and not count_include_pad)):
+        return lift(total / (math.prod(sizes) if divisor_override is None else divisor_override), dtype)
+    counts: list[Index] = []
+    for place, extent, size, step, width in zip(
+        tolk.coordinates(2), x.shape[-2:], sizes, strides, pads, strict=True
+    ):
+        start, margin = place * step - width, width if count_include_pad else 0
+        counts.append(minimum(start + size, extent + margin) - maximum(start, -margin))
+    return lift(total / lift(iota(total.shape[-2:], product(counts)), x.dtype), dtype)
+
+
+def _split_heads(x: Value, groups: Index) -> Value:
+    """With the heads as (group, member), or as two axes of size 1 if one head serves all."""
+    if x.ndim < 3:
+        return x
+    heads = (1, 1) if x.shape[-3] == 1 else (groups, x.shape[-3] // groups)
+    return reshape(x, (*x.shape[:-3], *heads, *x.shape[-2:]))
+
+
+def scaled_dot_product_attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand = None,
+    dropout_p: Operand = 0.0,
+    is_causal: bool = False,
+    scale: Operand = None,
+    enable_gqa: bool = False,
+) -> Value:
+    """A mask is bool, true where a key takes part, or is added to the scores. A row with no key gives zeros."""
+    q, k, v = lift(query), lift(key), lift(value)
+    if dropout_p != 0:
+        refuse("dropout", "scaled_dot_product_attention has no dropout: pass dropout_p=0")
+    dtype = promoted([q, k, v])
+    if min(q.ndim, k.ndim, v.ndim) < 2 + bool(enable_gqa) or not dtype.is_float:
+        raise ValueError(f"attention cannot take a query {q}, a key {k} and a value {v}")
+    mask = None if attn_mask is None else lift(attn_mask)
+    grouped = enable_gqa and not current().same(q.shape[-3], k.shape[-3])
+    if grouped:
+        heads, groups = q.shape[-3], k.shape[-3]
+        q, k, v = (_split_heads(item, groups) for item in (q, k, v))
+        mask = None if mask is None else _split_heads(mask, groups)
+    wide, depth = dtype.computed_as, q.shape[-1]
+    if scale is None:
+        scale = max(int(depth), 1) ** -0.5 if depth.is_constant else 1 / apply("sqrt", lift(depth, wide))
+    scores = matmul(q, moveaxis(k, -1, -2), wide) * lift(scale, wide)
+    if is_causal:
+        scores = where(triangle(*scores.shape[-2:]), scores, -math.inf)
+    if mask is not None:
+        scores = where(mask, scores, -math.inf) if mask.dtype is DType.BOOL else scores + lift(mask, wide)
+    top = reduce("max", scores, -1, keepdims=True)
+    weights = apply("exp", scores - top)
+    result = matmul(lift(weights, dtype), v, wide) / reduce("add", weights, -1, keepdims=True)
+    result = lift(where(apply("eq", top, -math.inf), 0.0, result), dtype)
+    return reshape(result, (*result.shape[:-4], heads, *result.shape[-2:])) if grouped else result
