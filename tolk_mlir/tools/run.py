@@ -10,7 +10,7 @@ import io
 import pkgutil
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +76,35 @@ def _summary(name: str, array: Array) -> str:
     return f"{name}: {array.dtype}{list(array.shape)} {shown}"
 
 
+def _count(lowered: Lowered, count: Callable[..., Sequence[Any]], arguments: Sequence[Array]) -> str:
+    """How each launch uses memory, for a device whose times would mean nothing."""
+    program = lowered.program
+    rows = [
+        (
+            program.kernels[launch.kernel].name,
+            f"{counters.sectors_per_request:.1f}",
+            *map(
+                str,
+                (
+                    counters.global_requests,
+                    counters.shared_requests,
+                    counters.bank_conflicts,
+                    counters.tensor_core_instructions,
+                ),
+            ),
+        )
+        for launch, counters in zip(
+            program.launches, count(*lowered.with_updates_copied(arguments)), strict=True
+        )
+    ]
+    titles = ("kernel", "sectors/request", "global requests", "shared requests", "bank conflicts", "mma")
+    return columns([titles, *rows], right_from=1)
+
+
 def _bench(lowered: Lowered, arguments: Sequence[Array]) -> str:
     """The median of each launch, and of the whole call."""
+    if count := getattr(lowered.load(), "count", None):
+        return _count(lowered, count, arguments)
     runs: list[list[Timing]] = []
     calls: list[float] = []
     end = time.perf_counter() + BENCH_SECONDS
