@@ -1,0 +1,1 @@
+"""Speed against other libraries and compilers. Run `python -m benchmarks.cpu --help`."""
