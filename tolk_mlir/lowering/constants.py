@@ -26,9 +26,12 @@ def normalize(type_: Type, literal: Literal) -> tuple[Literal, Hashable]:
     """`literal` wrapped or rounded to the type, and a key that is equal only for equal bits."""
     if isinstance(literal, tuple):
         assert len(literal) == type_.lanes
+        half = 1 << type_.bits - 1
+        if type_.kind == "int" and -half <= min(literal) < max(literal) < half:
+            return literal, (type_, literal)
         lanes, keys = zip(*(normalize(type_.element, lane) for lane in literal), strict=True)
         if len(set(keys)) > 1:
-            return lanes, keys
+            return lanes, (type_, keys if type_.is_float else lanes)
         literal = lanes[0]
     if type_.kind == "float":
         return _round(type_, _DOUBLE.pack(literal))

@@ -151,6 +151,8 @@ class Function:
 
     def const(self, type_: Type, literal: Literal) -> Value:
         """A number in every lane, or a tuple with one for each. It is wrapped or rounded to the type."""
+        if type(literal) is int and (known := self._numbered.get((type_, literal))) is not None:
+            return known
         literal, key = normalize(type_, literal)
         value = self._numbered.get(key)
         if value is None:

@@ -8,13 +8,15 @@ possible prefix, and neighbouring registers differ only in an address's displace
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from itertools import groupby
 
 from tolk_mlir.algebra.index import NEVER, Call, Condition, Index, Monomial, variables_of
 from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.lowering.builder import Builder, Value
 from tolk_mlir.lowering.types import I1, I32, I64, Type
+
+Terms = tuple[tuple[Monomial, int], ...]
 
 _SMALL = 1 << 30
 """Values below this in size are computed in 32 bits, where one more addition cannot overflow."""
@@ -30,6 +32,10 @@ class Indices:
         self._elements: dict[str, int] = {}
         self._varying: set[str] = set()
         self._conditions: dict[Condition, Condition] = {}
+        self._splits: dict[Terms, tuple[Terms, Index]] = {}
+        self._lanes: dict[Terms, tuple[int, ...] | None] = {}
+        self._emitted: dict[Hashable, Value] = {}
+        self._always = b.const(I1, True)
 
     def symbol(self, name: str, value: Value) -> None:
         self._values[name] = value
@@ -55,17 +61,22 @@ class Indices:
 
     def split(self, index: Index) -> tuple[Index, Index]:
         """The part that is the same in all lanes, with the constant, and the rest."""
-        parts: tuple[list[tuple[Monomial, int]], ...] = [], []
-        for term in index.terms:
-            parts[any(not self._varying.isdisjoint(variables_of(atom)) for atom in term[0])].append(term)
-        return Index(tuple(parts[0]), index.offset), Index(tuple(parts[1]), 0)
+        if index.terms not in self._splits:
+            varying = tuple(
+                t for t in index.terms if any(self._varying & variables_of(atom) for atom in t[0])
+            )
+            self._splits[index.terms] = tuple(t for t in index.terms if t not in varying), Index(varying, 0)
+        uniform, rest = self._splits[index.terms]
+        return Index(uniform, index.offset), rest
 
     def by_lane(self, index: Index) -> tuple[int, ...] | None:
         """The value in each lane, if that is known now and is not plainly one number."""
-        name, *others = index.variables or ("",)
-        if others or name not in self._elements:
-            return None
-        return tuple(index.evaluate({name: lane}) for lane in range(self._elements[name]))
+        if index.terms not in self._lanes:
+            name, *others = index.variables or ("",)
+            lanes = range(0 if others else self._elements.get(name, 0))
+            self._lanes[index.terms] = tuple(index.evaluate({name: i}) - index.offset for i in lanes) or None
+        known = self._lanes[index.terms]
+        return tuple([value + index.offset for value in known]) if known and index.offset else known
 
     def in_lane(self, index: Index, lanes: int, lane: int) -> Index:
         """What `index` is in one lane of a vector of `lanes`."""
@@ -100,14 +111,17 @@ class Indices:
 
     def address(self, base: Value, index: Index, element: Type) -> Value:
         """The address of element `index`, which is the same in all lanes."""
-        terms = Index(index.terms, 0)
-        width = self.width(terms, *(Index((term,), 0) for term in terms.terms))
-        if width is I32:
-            base = self.b.offset(base, self.value(terms, I32), element)
-        else:
-            for _, group in groupby(self._terms(terms, I64), key=lambda term: term.scope.depth):
-                base = self.b.offset(base, self._sum(group, I64), element)
-        return self.b.offset(base, index.offset, element)
+        key = (base, index.terms, element)
+        start = self._emitted.get(key)
+        if start is None or not start.scope.open:
+            terms, start = Index(index.terms, 0), base
+            if self.width(terms) is I32:
+                start = self.b.offset(start, self.value(terms, I32), element)
+            else:
+                for _, group in groupby(self._terms(terms, I64), key=lambda term: term.scope.depth):
+                    start = self.b.offset(start, self._sum(group, I64), element)
+            self._emitted[key] = start
+        return self.b.offset(start, index.offset, element)
 
     def simplify(self, condition: Condition) -> Condition:
         if condition not in self._conditions:
@@ -116,18 +130,19 @@ class Indices:
 
     def test(self, condition: Condition) -> tuple[Value, Value]:
         """A scalar and a mask that both hold where `condition` does. Either may be a scalar constant."""
-        b = self.b
+        guard = mask = self._always
         condition = self.simplify(condition) if condition else ()
-        guard = mask = b.const(I1, condition != NEVER)
-        for part in condition if condition != NEVER else ():
+        if condition == NEVER:
+            return ~guard, mask
+        for part in condition:
             uniform, varying = self.split(Index(part.terms, 0))
             if varying.terms:
                 mask &= self._mask(varying + part.offset, -uniform)
             else:
                 width = self.width(uniform, Index.of(part.offset))
                 guard &= self.value(uniform, width) >= -part.offset
-        if isinstance(mask.constant, int):
-            return guard & mask.constant, b.const(I1, True)
+        if mask is not self._always and isinstance(mask.constant, int):
+            return guard & mask.constant, self._always
         return guard, mask
 
     def _without_lanes(self, part: Index) -> Index:

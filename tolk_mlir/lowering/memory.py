@@ -86,6 +86,7 @@ class Access:
         self.merge, self.streaming = merge, streaming
         self._gathers = merge and backend.gathers(pointer.element)
         self.lanes = self.dimensions.lanes(self.dims)
+        self._in_order = tuple(range(self.lanes if merge else 1))
         self.registers = self.dimensions.registers(self.dims)
 
     def load(self) -> Tile:
@@ -162,6 +163,9 @@ class Access:
                 return lambda: self.backend.load(element, address, None, align)
             read = _calling([lambda: self.backend.load(element, address, None, align)])
             return lambda: b.select(mask, b.branch(b.any(mask), read, [b.const(element, 0)])[0], 0)
+        if site.distances == self._in_order:
+            address, align = self._address(site.start)
+            return partial(self.backend.load, element.vector(site.lanes), address, mask, align)
         if site.distances is not None and self._moves_whole_vectors(site, gaps_matter=mask is not None):
             width, starts = _cover(site.distances, overlap=mask is None)
             masks = [None if mask is None else self._mask_for(site, start, width) for start in starts]
@@ -179,6 +183,9 @@ class Access:
 
     def _writer(self, site: _Site, value: Value) -> Callable[[], object]:
         b = self.b
+        if site.distances == self._in_order:
+            address, align = self._address(site.start)
+            return partial(self.backend.store, value, address, site.mask, align, self.streaming)
         if site.distances is not None and self._moves_whole_vectors(site, gaps_matter=True):
             width, starts = _cover(site.distances, overlap=False)
             lane_at = {at: lane for lane, at in enumerate(site.distances)}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 
 from tolk_mlir.algebra.index import Condition, Index
 from tolk_mlir.lowering.builder import Value
@@ -23,6 +23,8 @@ class Placement:
     """Those of the grid and of the loops around the op."""
     positions: Mapping[str, tuple[Tile, Index]]
     """The run-time indices, each with its inclusive limit."""
+    _strides: dict[Index, dict[str, int]] = field(default_factory=dict)
+    _placed: dict[Hashable, Index] = field(default_factory=dict)
 
     @property
     def positions_vary(self) -> frozenset[str]:
@@ -41,7 +43,23 @@ class Placement:
         return {name: self.indices.in_lane(index, lanes, lane) for name, index in point.items()}
 
     def index(self, index: Index, point: Point) -> Index:
-        return self.indices.ranges.simplify(index.substitute({**self.variables, **point}))
+        # Most expressions are linear, so that from one register to the next only their constant changes.
+        strides = self._strides.get(index)
+        if strides is None:
+            found = {name: index.stride(name) for name in point}
+            strides = self._strides[index] = {
+                n: s.offset for n, s in found.items() if s is not None and s.is_constant
+            }
+        key = (index, *[at.terms if name in strides else at for name, at in point.items()])
+        placed = self._placed.get(key)
+        if placed is None:
+            origin = {name: Index(at.terms, 0) if name in strides else at for name, at in point.items()}
+            placed = self._placed[key] = self.indices.ranges.simplify(
+                index.substitute({**self.variables, **origin})
+            )
+        return Index(
+            placed.terms, placed.offset + sum([point[name].offset * s for name, s in strides.items()])
+        )
 
     def test(self, condition: Condition, point: Point) -> tuple[Value, Value]:
         return self.indices.test(tuple(self.index(part, point) for part in condition))

@@ -75,6 +75,7 @@ class _Printer:
         self.lines: list[str] = []
         self.nontemporal = False
         self.names: dict[SSAValue | Block, str] = {}
+        self.with_types: dict[SSAValue, str] = {}
         # By identity, because hashing an attribute costs more than printing an op.
         self.types: dict[int, tuple[str, Attribute]] = {}
 
@@ -105,7 +106,7 @@ class _Printer:
         return _FLOATS[type_]
 
     def typed(self, *values: SSAValue) -> str:
-        return ", ".join([f"{self.type(value.type)} {self.names[value]}" for value in values])
+        return ", ".join([self.with_types[value] for value in values])
 
     def symbol(self, name: str) -> str:
         if name not in self.reached:
@@ -186,13 +187,17 @@ class _Printer:
     def name_values(self, blocks: Sequence[Block]) -> None:
         """Names come first, because a phi may use a value before its line."""
         names = self.names
+
+        def define(value: SSAValue, name: str) -> None:
+            names[value], self.with_types[value] = name, f"{self.type(value.type)} {name}"
+
         for block in blocks:
             names[block] = f"%b{len(names)}"
             for arg in block.args:
-                names[arg] = f"%v{len(names)}"
+                define(arg, f"%v{len(names)}")
             for op in block.ops:
                 for result in op.results:
-                    names[result] = _INLINE[op.name](self, op) if op.name in _INLINE else f"%v{len(names)}"
+                    define(result, _INLINE[op.name](self, op) if op.name in _INLINE else f"%v{len(names)}")
 
     def edges(self, blocks: Sequence[Block]) -> dict[Block, list[tuple[Block, Sequence[SSAValue]]]]:
         incoming: dict[Block, list[tuple[Block, Sequence[SSAValue]]]] = {block: [] for block in blocks}
