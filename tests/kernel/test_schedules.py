@@ -7,6 +7,7 @@ import pytest
 from helpers import check, normal
 
 import tolk_mlir as tk
+from tolk_mlir.driver.stages import passes_to, run_passes
 from tolk_mlir.driver.text import parse_module
 from tolk_mlir.outcome import IllegalSchedule, InvalidProgram
 
@@ -93,6 +94,8 @@ def test_the_heuristics_of_every_target_are_right_here(target):
         h = e / e.sum(-1, keepdims=True) @ v @ w
         return (h - h.mean(0)).T
 
-    pipeline = re.sub(r"(kernel-schedule\{target=)[^ }]+", rf"\1{target}", str(tk.default_pipeline()))
-    assert target in pipeline
-    check(block, *(normal(70, 20, seed=seed) for seed in range(3)), normal(20, 45), pipeline=pipeline)
+    inputs = [*(normal(70, 20, seed=seed) for seed in range(3)), normal(20, 45)]
+    graph = tk.jit(block).lower(*inputs).module
+    scheduled = graph.clone()
+    run_passes(scheduled, passes_to(scheduled, tk.default_pipeline(target), "kernel"))
+    check(scheduled, *inputs, against=graph)

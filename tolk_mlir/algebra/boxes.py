@@ -17,6 +17,8 @@ from tolk_mlir.algebra.index import ONE, ZERO, Condition, Index, ceil_div, varia
 
 CHUNK = 16
 """The bytes that addresses and strides must be multiples of."""
+LARGEST_BOX = 256
+"""Elements along any one dimension."""
 
 
 class Box(NamedTuple):

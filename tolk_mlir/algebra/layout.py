@@ -61,6 +61,11 @@ def thread_count(layouts: Iterable[Layout]) -> int:
     return WARP_LANES * math.lcm(*warps) if digits else 1
 
 
+def layout_threads(layouts: Iterable[Layout]) -> int:
+    """How many threads hold different parts of a tile with these dimensions."""
+    return math.prod(digit.size for layout in layouts for digit in layout if digit.level.is_thread)
+
+
 def layout_fault(layouts: Iterable[Layout]) -> str | None:
     """Why dimensions with these layouts cannot form one tile, if they cannot."""
     digits: list[Digit] = []

@@ -276,6 +276,9 @@ class SerialOp(AxisLoopOp):
 
     name = "kernel.serial"
 
+    def stepped_axes(self) -> frozenset[str]:
+        return self.mentioned_axes()
+
     def verify_(self) -> None:
         super().verify_()
         require(

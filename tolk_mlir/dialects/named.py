@@ -328,9 +328,17 @@ class LoopBase(NamedOp):
 
     def verify_(self) -> None:
         require(isinstance(self.block.last_op, YieldBase), "the body must end with a yield")
-        for group in (self.initial, self.block.args, self.yielded):
-            same = [value.type for value in group] == list(self.result_types)
+        require(
+            all(isinstance(value.type, NamedType) for value in self.block.args), "only values can be carried"
+        )
+        yielded = [(dtype, axes - self.stepped_axes()) for dtype, axes in map(named_of, self.yielded)]
+        for group in (map(named_of, self.initial), map(named_of, self.block.args), yielded):
+            same = list(group) == list(map(named_of, self.results))
             require(same, "the initial, carried, yielded and result values must have the same types")
+
+    def stepped_axes(self) -> frozenset[str]:
+        """Axes that are at one point in each step, so that a yielded value may have them."""
+        return frozenset()
 
 
 class BroadcastBase(ValueBase):

@@ -27,6 +27,7 @@ from tolk_mlir.passes.schedule.record import Schedule
 MOST_REGISTERS = 1024
 """In one tile of one thread. It is far beyond any machine's, and only keeps the lowering's work finite."""
 LARGEST_BLOCK = 1 << 31
+DEEPEST_PIPELINE = 8
 
 
 def refuse(outline: Outline, check: str, detail: str) -> NoReturn:
@@ -134,8 +135,49 @@ def mma(schedule: Schedule, outline: Outline, core: Phrase) -> Schedule:
     return replace(schedule, core=_text(core))
 
 
+def _request(schedule: Schedule, verb: str, *arguments: object) -> Schedule:
+    return replace(schedule, requests=(*schedule.requests, Action.of(verb, *arguments)))
+
+
+def pipeline(schedule: Schedule, outline: Outline, depth: Phrase, unit: Phrase = ()) -> Schedule:
+    """`pipeline(4, tma)`: a GPU keeps 4 blocks of each staged factor, which arrive by `cp.async` or by `tma`."""
+    if _number(outline, depth) > DEEPEST_PIPELINE or unit not in ((), ("tma",)):
+        refuse(outline, "pipeline", f"a pipeline has at most {DEEPEST_PIPELINE} blocks, and may be by tma")
+    return _request(schedule, "pipeline", *depth, *unit)
+
+
+def persist(schedule: Schedule, outline: Outline, workgroups: Phrase) -> Schedule:
+    """`persist(132)`: a GPU launches at most this many workgroups, which take the tasks in turn."""
+    return _request(schedule, "persist", _number(outline, workgroups))
+
+
+def group(schedule: Schedule, outline: Outline, size: Phrase) -> Schedule:
+    """`group(8)`: a GPU runs the last two parallel axes in bands of 8 rows, if that divides them, by columns."""
+    return _request(schedule, "group", _number(outline, size))
+
+
+def reverse(schedule: Schedule, outline: Outline) -> Schedule:
+    """`reverse()`: a GPU starts the tasks along the last parallel axis from its end."""
+    return _request(schedule, "reverse")
+
+
 VERBS: dict[str, Callable[..., Schedule]] = {
-    verb.__name__: verb for verb in (tile, block, parallel, order, peel, stage, stream, prefetch, mma)
+    verb.__name__: verb
+    for verb in (
+        tile,
+        block,
+        parallel,
+        order,
+        peel,
+        stage,
+        stream,
+        prefetch,
+        mma,
+        pipeline,
+        persist,
+        group,
+        reverse,
+    )
 }
 
 

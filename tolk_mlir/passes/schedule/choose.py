@@ -18,7 +18,7 @@ from tolk_mlir.passes.schedule.actions import apply_actions
 from tolk_mlir.passes.schedule.outline import Outline
 from tolk_mlir.targets import get_target
 
-HEURISTICS = {"cpu": "tolk_mlir.passes.schedule.cpu:choose"}
+HEURISTICS = {"cpu": "tolk_mlir.passes.schedule.cpu:choose", "nvptx": "tolk_mlir.passes.schedule.gpu:choose"}
 """By target family: a function from an outline, the target and this pass to a tuple of actions."""
 
 
@@ -34,6 +34,14 @@ class SchedulePass(ModulePass):
     stage: bool = True
     """Whether operands that must be decoded, or that a tensor core reads, may be staged."""
     matrix_vector: bool = True
+    tensor_cores: int = 1
+    """0 uses none; 2 tiles as for them, and multiplies with plain arithmetic."""
+    core_number: int = -1
+    """The only row of the target's table to try, or -1 for each in turn."""
+    pad_for_cores: bool = True
+    least_workgroups: int = 0
+    """A product's blocks are not widened if that leaves fewer."""
+    allow_tf32: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         target = get_target(self.target)

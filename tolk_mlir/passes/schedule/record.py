@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import SSAValue
 
+from tolk_mlir.algebra.actions import Action
 from tolk_mlir.algebra.layout import Layout, layout_size, thread_count
 
 Layouts = Mapping[str, Layout]
@@ -25,6 +26,8 @@ class Schedule:
     streamed: frozenset[SSAValue] = frozenset()
     prefetched: Mapping[SSAValue, tuple[str, int]] = field(default_factory=dict)
     core: str | None = None
+    requests: tuple[Action, ...] = ()
+    """What is left for the passes that follow the tiler."""
 
     def tile(self, axis: str) -> int:
         return layout_size(self.tiles.get(axis, ()))

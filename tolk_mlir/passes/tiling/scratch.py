@@ -56,7 +56,7 @@ class ScratchPool:
         read_along, written_along = (_vector_axis(axes, layouts) for layouts in (reading, writing))
         # One thread reads a strip from top to bottom. Many read side by side, and the copy must be dense.
         alone = loops.schedule.threads == 1
-        last = read_along if alone and read_along else written_along
+        last = read_along if alone and read_along else written_along or _lane_axis(axes, writing)
         axes.sort(key=lambda axis: axis == last)
         shape, panel = [loops.capacity(axis) for axis in axes], None
         if alone and read_along and len(axes) > 1:
@@ -70,7 +70,12 @@ class ScratchPool:
 
         # The copies of a body that peeling makes never run at once, and can share a buffer.
         old = self._last.get(value)
-        if old and old.shape == shape and old.scope.closed is not None and old.scope.closed < scope.opened:
+        ended = old.scope.closed if old and old.shape == shape else None
+        if (
+            old
+            and ended is not None
+            and (ended < scope.opened or old.scope.block.parent_block() is scope.block)
+        ):
             buffer = old.buffer
         else:
             buffer = loops.writer.allocate(
@@ -78,6 +83,14 @@ class ScratchPool:
             )
         self._last[value] = Scratch(buffer, axes, shape, panel, scope, loops)
         return self._last[value]
+
+
+def _lane_axis(axes: list[str], layouts: Layouts) -> str | None:
+    """The axis along which neighbouring lanes lie."""
+    neighbours = (
+        axis for axis in axes for d in layouts.get(axis, ()) if d.level is Level.LANE and d.stride == 1
+    )
+    return next(neighbours, None)
 
 
 def _vector_axis(axes: list[str], layouts: Layouts) -> str | None:

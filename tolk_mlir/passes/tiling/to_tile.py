@@ -13,6 +13,7 @@ from xdsl.passes import ModulePass
 from tolk_mlir.dialects import kernel
 from tolk_mlir.passes.schedule.actions import apply_actions
 from tolk_mlir.passes.schedule.outline import Outline
+from tolk_mlir.passes.tile.requests import set_requests
 from tolk_mlir.passes.tiling.tiler import Tiler
 
 
@@ -27,5 +28,7 @@ class KernelToTilePass(ModulePass):
         for function in [each for each in block.ops if isinstance(each, kernel.FuncOp)]:
             outline = Outline(function)
             schedule = apply_actions(outline, function.schedule.data or ())
-            block.insert_op_before(Tiler(outline, schedule).function(), function)
+            tiled = Tiler(outline, schedule).function()
+            set_requests(tiled, schedule.requests)
+            block.insert_op_before(tiled, function)
             block.erase_op(function)
