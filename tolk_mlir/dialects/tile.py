@@ -6,10 +6,10 @@
       tile.store %out to %y[64*g + t] where (64*g + t < 1000)
     }
 
-The body runs once for each point of the grid, in any order: as a task on a CPU, as a workgroup on a GPU. Tasks
-are numbered with the last grid variable fastest. Ops run in the order written. Each dimension has a layout
-(`algebra.layout`), which gives its size and matters to nothing but the lowering. See `dialects.named` for the
-ops shared with the kernel dialect.
+The body runs once for each point of the grid, in any order: as a task on a CPU, as a workgroup on a GPU.
+Tasks are numbered with the last grid variable fastest. Ops run in the order written. Each dimension has a
+layout (`algebra.layout`), which gives its size and matters to nothing but the lowering. See `dialects.named`
+for the ops shared with the kernel dialect.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from xdsl.traits import HasParent, MemoryAllocEffect, Pure, RecursiveMemoryEffec
 
 from tolk_mlir.algebra.index import Index
 from tolk_mlir.algebra.layout import Layout, layout_fault, layout_size, thread_count
-from tolk_mlir.dialects import named
+from tolk_mlir.dialects import named, staging
 from tolk_mlir.dialects.attributes import BufferType, ExtentsAttr, IndexAttr, LayoutsAttr, NamedType, WordAttr
 from tolk_mlir.dialects.functions import require_product
 from tolk_mlir.dialects.named import axes_of, buffer_of, named_of
@@ -81,7 +81,8 @@ class AllocOp(named.NamedOp):
 
 @irdl_op_definition
 class ForOp(named.LoopBase):
-    """`tile.for k from 0 to n`, by ones; `k` is never negative. One that runs at most once serves as an `if`."""
+    """`tile.for k from 0 to n`, by ones; `k` is never negative. One that runs at most once serves as an `if`.
+    """
 
     name = "tile.for"
     SYNTAX = "$variable from $start to $stop {carrying carried} body {: types}"
@@ -144,7 +145,11 @@ class LoadOp(named.LoadBase):
 
 @irdl_op_definition
 class StoreOp(named.StoreBase):
-    """With `hint streaming`, whole vectors that are provably aligned go around the caches."""
+    """With `hint streaming`, whole vectors that are provably aligned go around the caches.
+
+    A tensor core's accumulators may be `regrouped` among lanes into wider vectors, or `boxed` for the copy
+    engine.
+    """
 
     name = "tile.store"
     SYNTAX = named.StoreBase.SYNTAX + " {hint $hint}"
@@ -152,7 +157,7 @@ class StoreOp(named.StoreBase):
 
     def verify_(self) -> None:
         super().verify_()
-        require(self.hint.data in (None, "streaming"), "the only hint is 'streaming'")
+        require(self.hint.data in (None, "streaming", "regrouped", "boxed"), "there is no such hint")
 
 
 @irdl_op_definition
@@ -179,7 +184,8 @@ class ReduceOp(named.ReduceBase):
 class DotOp(named.ValueBase):
     """`addend + left * right` in the addend's dtype, summed along the dimensions that the addend lacks.
 
-    Plain arithmetic, with FMA, sums only along dimensions that lie in registers; a tensor `core` sums across lanes.
+    Plain arithmetic, with FMA, sums only along dimensions that lie in registers; a tensor `core` sums across
+    lanes.
     """
 
     name = "tile.dot"
@@ -213,5 +219,6 @@ Tile = Dialect(
     [
         *(FuncOp, AllocOp, ForOp, YieldOp, ConstantOp, IndexOp, TestOp, ApplyOp, BroadcastOp, PositionOp),
         *(LoadOp, StoreOp, PrefetchOp, ReduceOp, DotOp, BarrierOp),
+        *staging.OPS,
     ],
 )

@@ -25,6 +25,13 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0) -> Pipeline
     def when(condition: object, *steps: Step) -> tuple[Step, ...]:
         return steps if condition else ()
 
+    for_tensor_cores = {
+        "tensor_cores": value(settings.TC),
+        "core_number": value(settings.TC_SELECT),
+        "pad_for_cores": value(settings.TC_OPT) >= 2,
+        "least_workgroups": value(settings.TC_MIN_GLOBALS),
+        "allow_tf32": value(settings.ALLOW_TF32),
+    }
     # Each line is  Step("pass-name", target=name, option=value(settings.X)),  or  *when(on_gpu, Step(...)),
     steps: list[Step] = [
         # Graph.
@@ -46,6 +53,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0) -> Pipeline
         Step("kernel-merge-axes"),
         Step("kernel-share-reciprocals"),
         *when(not on_gpu, Step("kernel-widen-factors")),
+        *when(on_gpu, Step("kernel-flatten-products")),
         Step("kernel-plan-memory", share=not value(settings.NO_MEMORY_PLANNER)),
         Step(
             "kernel-schedule",
@@ -53,12 +61,21 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0) -> Pipeline
             optimize=not value(settings.NOOPT),
             stage=value(settings.STAGE),
             matrix_vector=value(settings.MV),
+            **(for_tensor_cores if on_gpu else {}),
         ),
         # Tile.
         Step("kernel-to-tile"),
         *when(not value(settings.DISABLE_FAST_IDIV), Step("tile-fast-division")),
         Step("tile-order", by_structure=value(settings.TUPLE_ORDER), trace=settings.DEBUG_LINEARIZE.value),
         *when(settings.CHECK_OOB.value, Step("tile-check-bounds")),
+        *when(
+            on_gpu,
+            Step("tile-guard-updates"),
+            Step("tile-arrange-tasks"),
+            Step("tile-share-matrices"),
+            Step("tile-pipeline"),
+            Step("tile-check-limits", target=name),
+        ),
         Step(
             "tile-to-llvm",
             target=name,

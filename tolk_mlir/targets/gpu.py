@@ -5,7 +5,22 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.algebra.layout import Digit, Level
+from tolk_mlir.outcome import Resource
 from tolk_mlir.targets.description import Target
+
+FRAGMENT_ROWS = (Digit(Level.REGISTER, 2), Digit(Level.LANE, 8, 4))
+FRAGMENT_COLUMNS = (Digit(Level.LANE, 4), Digit(Level.VECTOR, 2))
+"""How a warp holds 16 x 8 of the accumulators of any tensor core."""
+STORE_BOX = (64, 16)
+"""The columns and rows of accumulators that a warp hands to the copy engine at a time."""
+STORE_SLOTS = 2
+"""How many of those a warp has room for in shared memory."""
+
+
+def outbox_bytes(warps: int) -> int:
+    """The shared memory that boxed stores of 16-bit results take."""
+    return warps * STORE_SLOTS * STORE_BOX[0] * STORE_BOX[1] * 2
 
 
 @dataclass(frozen=True)
@@ -55,7 +70,8 @@ def _cores(family: str, warps: int) -> tuple[TensorCore, ...]:
 
 
 _WARP_CORES = _cores("mma", 1)
-_WARPGROUP_CORES = _cores("wgmma", 4)
+# `wgmma` would cut f32 factors short where they lie, and not round them.
+_WARPGROUP_CORES = tuple(core for core in _cores("wgmma", 4) if not core.rounds_factors)
 TENSOR_CORES = {core.name: core for core in (*_WARPGROUP_CORES, *_WARP_CORES)}
 
 
@@ -68,12 +84,17 @@ class GpuTarget(Target):
     """Whether it has TMA, and lets warps hand registers to one another."""
     workgroup_memory: int
     """The most bytes of shared memory for one workgroup."""
-    workgroup_threads: int = 1024
     workgroup_registers: int = 1 << 16
-    thread_scratch: int = 512 << 10
-    """The most bytes that one thread can hold, in registers and local memory."""
-    workgroup_extents: tuple[int, int, int] = (1024, 1024, 64)
-    grid_extents: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
+    most_tasks: int = 2**31 - 1
+
+    @property
+    def limits(self) -> dict[Resource, int]:
+        return {
+            Resource.WORKGROUP_THREADS: 1024,
+            Resource.WORKGROUP_MEMORY: self.workgroup_memory,
+            # In registers and local memory together.
+            Resource.THREAD_SCRATCH: 512 << 10,
+        }
 
 
 _AMPERE = GpuTarget(

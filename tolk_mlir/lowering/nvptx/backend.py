@@ -1,0 +1,249 @@
+"""The GPU's part of tile expansion: a workgroup for each task, whose threads hold a tile between them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from xdsl.dialects import llvm
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, UnitAttr, i8, i64
+from xdsl.ir import Attribute, Operation
+
+from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.algebra.index import ZERO, Condition, Index, minimum
+from tolk_mlir.algebra.layout import WARP_LANES, Digit, Level
+from tolk_mlir.dialects import staging, tile
+from tolk_mlir.dialects.named import buffer_of
+from tolk_mlir.lowering import shuffles
+from tolk_mlir.lowering.backend import Backend, unsupported
+from tolk_mlir.lowering.builder import Builder, Value
+from tolk_mlir.lowering.expansion import Expansion
+from tolk_mlir.lowering.indices import Indices
+from tolk_mlir.lowering.nvptx import cores, fragments
+from tolk_mlir.lowering.nvptx.instructions import GLOBAL, SHARED, emit, exchange
+from tolk_mlir.lowering.nvptx.matrices import MATRIX_ALIGNMENT
+from tolk_mlir.lowering.nvptx.tensor_maps import set_tensor_maps
+from tolk_mlir.lowering.nvptx.transfers import Transfers, uses_tensor_map
+from tolk_mlir.lowering.printer import KERNEL
+from tolk_mlir.lowering.tiles import Tile
+from tolk_mlir.lowering.types import I8, I32, I64, PTR, Type, pointer
+from tolk_mlir.targets.description import Target
+from tolk_mlir.targets.gpu import GpuTarget
+
+_MOST_READ_SINGLY = 8
+"""Up to this many warps' partial results are read by every thread. More are shared out among the lanes."""
+
+_TENSOR_MAP: dict[str, Attribute] = {
+    "llvm.byval": llvm.LLVMArrayType(128, i8),
+    "llvm.align": IntegerAttr(64, i64),
+    # Without it the map is copied to local memory, where the copy engine cannot read it.
+    "nvvm.grid_constant": UnitAttr(),
+}
+
+
+class NvptxBackend(Backend):
+    INPUT_ALIGNMENT = OUTPUT_ALIGNMENT = SCRATCH_ALIGNMENT = 16
+
+    def __init__(self, function: tile.FuncOp, sizes: Sequence[str], target: Target) -> None:
+        assert isinstance(target, GpuTarget)
+        self.function, self.target = function, target
+        ops = list(function.body.walk())
+        count, maps = len(function.block.args), sum(map(uses_tensor_map, ops))
+        types = [*[pointer(GLOBAL)] * count, *[I64] * len(sizes), pointer(GLOBAL), *[PTR] * maps]
+        b = self.b = Builder(function.sym_name.data, types, target=target)
+        self.buffers, self.error = b.parameters[:count], b.parameters[count + len(sizes)]
+        self.scratch = b.variable("tolk_shared", 0, SHARED, MATRIX_ALIGNMENT)
+        self.indices = Indices(b, narrow_scalars=True)
+        for name, value in zip(sizes, b.parameters[count:], strict=False):
+            self.indices.symbol(name, value)
+
+        self.workers = function.threads
+        """The threads that hold tiles. Those of a producer come after them."""
+        self.threads = self.workers + staging.PRODUCER_THREADS * any(
+            isinstance(op, staging.ProducerOp) for op in ops
+        )
+        (self.thread,) = emit(b, "sreg", "tid.x")
+        self.has_warpgroups = any(
+            cores.core_of(op, target).warps > 1 for op in ops if isinstance(op, tile.DotOp) and op.core.data
+        )
+        if self.workers > 1:
+            self.lane = self.indices.variable(self.thread & WARP_LANES - 1, Index.of(WARP_LANES))
+        self.warp_number = self.thread >> 5
+        if self.has_warpgroups:
+            # This tells ptxas that all lanes agree, so that matrix descriptors stay in uniform registers.
+            (self.warp_number,) = emit(b, "shfl", "idx", self.warp_number, 0)
+        if self.workers > WARP_LANES:
+            self.warp = self.indices.variable(self.warp_number, Index.of(self.workers // WARP_LANES))
+        self._reduces_in_loops = any(
+            isinstance(op, tile.ReduceOp) and op.parent_op() is not function for op in ops
+        )
+        self.transfers = Transfers(self, b.parameters[len(types) - maps :])
+
+    def for_each_task(self, extents: Sequence[Index], body: Callable[[Sequence[Index]], None]) -> None:
+        indices, most = self.indices, self.target.most_tasks
+        (number,) = emit(self.b, "sreg", "ctaid.x")
+        position = []
+        for count, extent in enumerate(reversed(extents), 1):
+            coordinate = number
+            if count < len(extents):
+                # The grid has under 2**31 tasks, so no extent of one that is launched needs more bits.
+                length = indices.value(extent, I32)
+                number = self.b.binary("udiv", coordinate, self.b.select(length > 0, length, 1))
+                coordinate -= number * length
+            position.append(
+                indices.variable(coordinate, extent if extent.is_constant else minimum(extent, most))
+            )
+        body(position[::-1])
+
+    def finish(self) -> llvm.FuncOp:
+        self.transfers.finish()
+        bounds = [("nvvm.reqntid", str(self.threads))]
+        if self.threads > self.workers:
+            bounds.append(("nvvm.minctasm", "1"))
+        function = self.b.finish(passthrough=bounds)
+        function.attributes[KERNEL] = UnitAttr()
+        maps = self.transfers.maps
+        described = [DictionaryAttr({}) for _ in self.b.parameters]
+        for argument in self.function.block.args:
+            # These make a load `ld.global.nc`, which ptxas is free to move above any store.
+            if buffer_of(argument).access == "in":
+                described[argument.index] = DictionaryAttr(
+                    {"llvm.noalias": UnitAttr(), "llvm.readonly": UnitAttr()}
+                )
+        described[len(described) - len(maps) :] = [DictionaryAttr(_TENSOR_MAP)] * len(maps)
+        function.properties["arg_attrs"] = ArrayAttr(described)
+        set_tensor_maps(function, maps)
+        return function
+
+    def load(self, type_: Type, address: Value, mask: Value | None, align: int) -> Value:
+        b, element = self.b, type_.element
+        if mask is None:
+            return b.load(type_, address, align)
+
+        def lane(number: int) -> Value:
+            at, zero = b.offset(address, number, element), b.const(element, 0)
+            return b.branch(b.extract(mask, number), lambda: [b.load(element, at)], [zero])[0]
+
+        def singly() -> list[Value]:
+            return [b.pack([lane(number) for number in range(type_.lanes)])]
+
+        if align * 8 <= type_.bits:
+            return singly()[0]
+        return b.branch(~b.any(~mask), lambda: [b.load(type_, address, align)], singly)[0]
+
+    def store(self, value: Value, address: Value, mask: Value | None, align: int, streaming: bool) -> None:
+        b, type_ = self.b, value.type
+
+        def whole() -> list[Value]:
+            b.store(value, address, align)
+            return []
+
+        def singly() -> list[Value]:
+            assert mask is not None
+            for number in range(type_.lanes):
+                with b.when(b.extract(mask, number)):
+                    b.store(b.extract(value, number), b.offset(address, number, type_.element))
+            return []
+
+        if mask is None or align * 8 <= type_.bits:
+            whole() if mask is None else singly()
+        else:
+            b.branch(~b.any(~mask), whole, singly)
+
+    def writers(self, digits: Sequence[Digit]) -> Condition:
+        spare = []
+        for level, number, count in (
+            (Level.LANE, self.lane, WARP_LANES),
+            (Level.WARP, self.warp, self.workers // WARP_LANES),
+        ):
+            covered = 1
+            for _, size, stride in sorted((d for d in digits if d.level is level), key=lambda d: d.stride):
+                spare.append(number // covered % (stride // covered))
+                covered = size * stride
+            spare.append(number // covered if covered < count else ZERO)
+        return tuple(-part for part in spare if part != 0)
+
+    def barrier(self) -> None:
+        if self.has_warpgroups:
+            # `wgmma` reads shared memory by another path than the one that threads write it by.
+            emit(self.b, "fence.proxy")
+        if self.workers > WARP_LANES:
+            emit(self.b, "bar", "sync", 0, self.workers)
+        elif self.workers > 1:
+            emit(self.b, "bar.warp")
+
+    def across_threads(
+        self,
+        expansion: Expansion,
+        values: list[Value],
+        digits: Sequence[Digit],
+        combine: Callable[[Value, Value], Value],
+    ) -> list[Value]:
+        def across_lanes(value: Value, size: int, stride: int) -> Value:
+            for bit in range(size.bit_length() - 1):
+                value = combine(value, exchange(self.b, value, stride << bit))
+            return value
+
+        lanes = [digit for digit in digits if digit.level is Level.LANE]
+        for _, size, stride in lanes:
+            values = [across_lanes(value, size, stride) for value in values]
+        warps = [digit for digit in digits if digit.level is Level.WARP]
+        if not warps:
+            return values
+
+        # Each warp leaves its partial results in a table, in a column for each lane that has its own.
+        b, indices, columns = self.b, self.indices, WARP_LANES // math.prod(digit.size for digit in lanes)
+        column = self.lane
+        for _, size, stride in sorted(lanes, key=lambda digit: -digit.stride):
+            column = column // (size * stride) * stride + column % stride
+        column = indices.ranges.simplify(column)
+        held = values[0].type
+        cell = held if held.bits > 1 else I8.vector(held.lanes)
+        size, rows = cell.lanes * cell.bits // 8, self.workers // WARP_LANES
+        table = expansion.allocate(DType.U8, Index.of(len(values) * rows * columns * size)).base
+
+        def address(number: int, warp: Index) -> Value:
+            return indices.address(table, ((number * rows + warp) * columns + column) * size, I8)
+
+        def read(number: int, warp: Index) -> Value:
+            return b.convert("trunc", b.load(cell, address(number, warp), min(size, 16)), held.element)
+
+        if self._reduces_in_loops:
+            self.barrier()
+        reduced = sum(((self.lane // stride % size) for _, size, stride in lanes), ZERO)
+        with b.when(indices.test((-reduced,))[0]):
+            for number, value in enumerate(values):
+                b.store(b.convert("zext", value, cell.element), address(number, self.warp), min(size, 16))
+        self.barrier()
+        first = self.warp - sum(self.warp // stride % size * stride for _, size, stride in warps)
+        (_, count, step), *others = warps
+        if columns == 1 and count > _MOST_READ_SINGLY and count.bit_count() == 1 and not others:
+            return [
+                across_lanes(read(n, first + self.lane % count * step), count, 1) for n in range(len(values))
+            ]
+        peers = [first]
+        for _, count, step in warps:
+            peers = [peer + place * step for peer in peers for place in range(count)]
+        return [
+            shuffles.tree([read(number, peer) for peer in peers], combine) for number in range(len(values))
+        ]
+
+    def tensor_core(self, expansion: Expansion, op: tile.DotOp) -> Tile:
+        return cores.multiply(self, expansion, op)
+
+    def takes(self, op: Operation) -> bool:
+        if isinstance(op, tile.LoadOp):
+            return cores.is_deferred(op) or isinstance(op.buffer.owner, staging.MatrixBase)
+        if isinstance(op, tile.StoreOp):
+            return isinstance(op.buffer.owner, staging.MatrixBase) or op.hint.data in ("boxed", "regrouped")
+        return False
+
+    def expand(self, expansion: Expansion, op: Operation) -> None:
+        if isinstance(op, tile.BarrierOp):
+            self.barrier()
+        elif isinstance(op, tile.LoadOp) and cores.is_deferred(op):
+            return
+        elif isinstance(op, tile.StoreOp) and op.hint.data == "regrouped":
+            fragments.store_regrouped(self, expansion, op)
+        elif not self.transfers.expand(expansion, op):
+            raise unsupported(op.name, f"{op.name} cannot be lowered for {self.target.name}")

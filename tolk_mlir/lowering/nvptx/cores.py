@@ -1,0 +1,266 @@
+"""`tile.dot` on a tensor core.
+
+The addend has the layout that the core fixes: rows end in `[register 2, lane 8 by 4]`, and columns in
+`[lane 4, vector 2]`. A factor does not go through its own dimensions' layouts. One that is loaded from a
+`tile.matrix` is read where it lies, by `ldmatrix` or by `wgmma` itself; one that is loaded from other memory is
+loaded again as the core wants it. Only the left one may be computed: its summed dimension then has the layout of
+columns, which is why the result of one dot can feed the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
+
+from xdsl.ir import Operation, SSAValue
+
+from tolk_mlir.algebra.boxes import CHUNK, moves_whole
+from tolk_mlir.algebra.index import ZERO, Index
+from tolk_mlir.algebra.layout import Digit, Level, layout_size
+from tolk_mlir.dialects import staging, tile
+from tolk_mlir.dialects.named import named_of
+from tolk_mlir.lowering.backend import unsupported
+from tolk_mlir.lowering.builder import Value
+from tolk_mlir.lowering.expansion import Expansion
+from tolk_mlir.lowering.memory import Access
+from tolk_mlir.lowering.nvptx.fragments import with_layouts
+from tolk_mlir.lowering.nvptx.instructions import emit
+from tolk_mlir.lowering.nvptx.matrices import SharedMatrix
+from tolk_mlir.lowering.tiles import Dimensions, Tile
+from tolk_mlir.lowering.types import F32, I32
+from tolk_mlir.targets.gpu import FRAGMENT_COLUMNS, FRAGMENT_ROWS, GpuTarget, TensorCore
+
+if TYPE_CHECKING:
+    from tolk_mlir.lowering.nvptx.backend import NvptxBackend
+
+Fragments = Callable[[int, int], list[Value]]
+"""The words that one instruction takes of a factor, given its block along the kept dimension and its step."""
+
+
+def core_of(op: tile.DotOp, target: GpuTarget) -> TensorCore:
+    for core in target.tensor_cores:
+        if core.name == op.core.data:
+            return core
+    raise unsupported("tensor_core", f"{target.name} has no tensor core {op.core.data}")
+
+
+def is_deferred(op: tile.LoadOp) -> bool:
+    """Whether the load is left to the dots that use it, as nothing can change the memory before them."""
+    if op.using or not op.result.uses:
+        return False
+    for use in op.result.uses:
+        dot = use.operation
+        if not isinstance(dot, tile.DotOp) or dot.core.data is None or use.index == 2:
+            return False
+        between: Operation | None = op
+        while between is not None and not between.is_ancestor(dot):
+            between = between.next_op
+            for inner in between.walk() if between is not None else ():
+                if op.buffer in inner.operands and not isinstance(inner, tile.LoadOp):
+                    return False
+    return True
+
+
+def multiply(backend: NvptxBackend, expansion: Expansion, op: tile.DotOp) -> Tile:
+    product = _Product(backend, expansion, op)
+    return product.by_warpgroups() if product.core.warps > 1 else product.by_warps()
+
+
+class _Product:
+    def __init__(self, backend: NvptxBackend, expansion: Expansion, op: tile.DotOp) -> None:
+        self.backend, self.expansion, self.op, self.b = backend, expansion, op, backend.b
+        self.core = core = core_of(op, backend.target)
+        layouts = self.layouts = expansion.dimensions.layouts
+        self._require((named_of(op.left).dtype, op.named.dtype) == (core.factor, core.total), "other types")
+
+        def only(dims: frozenset[str], what: str, ending: tuple[Digit, ...]) -> str:
+            found = [
+                dim
+                for dim in dims
+                if layout_size(layouts[dim]) > 1 and layouts[dim][-len(ending) :] == ending
+            ]
+            self._require(
+                len(found) == 1, f"one dimension of {what} that ends in [{', '.join(map(str, ending))}]"
+            )
+            return found[0]
+
+        self.m = only(op.named.axes, "rows", (*[Digit(Level.WARP, 4)] * (core.warps > 1), *FRAGMENT_ROWS))
+        self.n = only(op.named.axes, "columns", FRAGMENT_COLUMNS)
+        self.left, self.right = (
+            (op.left, op.right) if self.m in named_of(op.left).axes else (op.right, op.left)
+        )
+        large = [
+            {d for d in named_of(v).axes if layout_size(layouts[d]) > 1}
+            for v in (self.left, self.right, op.addend)
+        ]
+        self.k = min(large[0] - {self.m}, default="")
+        self._require(large == [{self.m, self.k}, {self.k, self.n}, {self.m, self.n}], "three matrices")
+        self.steps, rest = divmod(layout_size(layouts[self.k]), core.depth)
+        self._require(not rest, f"a multiple of {core.depth} to sum over")
+        self.first = dict.fromkeys(layouts, 0)
+        """A register's number along the dimensions of size 1."""
+        leader = backend.warp // core.warps * core.warps
+        self.corners = Dimensions({dim: layouts[dim] for dim in (self.m, self.n)}, ZERO, leader).starts
+        """Where each register starts in the first thread of those that issue an instruction together."""
+        self.blocks = len(self.corners[self.m]) // 2
+        addend, b = expansion.tiles[op.addend], self.b
+        self.totals = [
+            [
+                b.extract(addend[{**self.first, self.m: 2 * block + half, self.n: column}], element)
+                for column in range(len(self.corners[self.n]))
+                for half in (0, 1)
+                for element in (0, 1)
+            ]
+            for block in range(self.blocks)
+        ]
+        """For each block of rows, the accumulators in the order of the instructions."""
+
+    def _require(self, holds: bool, what: str) -> None:
+        if not holds:
+            raise unsupported("tensor_core", f"a dot on {self.core.name} needs {what}")
+
+    def _result(self) -> Tile:
+        def pair(row: int, column: int) -> Value:
+            start = 4 * column + 2 * (row % 2)
+            return self.b.pack(self.totals[row // 2][start : start + 2])
+
+        return self.expansion.dimensions.tile(self.op.named.axes, lambda at: pair(at[self.m], at[self.n]))
+
+    def by_warps(self) -> Tile:
+        left, right = self._fragments(self.left, self.m), self._fragments(self.right, self.n)
+        columns = range(len(self.corners[self.n]))
+        for step in range(self.steps):
+            # All the loads of a step come first, which leaves ptxas free to start them during the step before.
+            lefts, rights = [left(i, step) for i in range(self.blocks)], [right(j, step) for j in columns]
+            for words, totals in zip(lefts, self.totals, strict=True):
+                for j in columns:
+                    operands = (*words, *rights[j], *totals[4 * j : 4 * j + 4])
+                    totals[4 * j : 4 * j + 4] = emit(self.b, "mma", self.core.spelling, *operands)
+        return self._result()
+
+    def by_warpgroups(self) -> Tile:
+        b, core, last = self.b, self.core, self.layouts[self.n][-3:-2]
+        width = last[0].size if last and last[0].level is Level.REGISTER else 1
+        self._require(width <= 32 and (core.total.is_float or width < 4 or width % 2 == 0), "other columns")
+        self._require(self._shared(self.right) is not None, "its right factor in a tile.matrix")
+        right_major, right = self._descriptors(self.right, self.n)
+        if self._shared(self.left):
+            left_major, left = self._descriptors(self.left, self.m)
+        else:
+            left_major, words = "r", self._fragments(self.left, self.m)
+            held = {(i, s): self._pinned(words(i, s)) for i in range(self.blocks) for s in range(self.steps)}
+
+            def left(block: int, step: int) -> list[Value]:
+                return held[block, step]
+
+        fresh = all(total.constant == 0 for totals in self.totals for total in totals)
+        if not fresh:
+            self.totals = list(map(self._pinned, self.totals))
+        emit(b, "wgmma.fence")
+        for step in range(self.steps):
+            anew = fresh and not step
+            form = f"n{8 * width}.{core.spelling}.{left_major}{right_major}{'.fresh' * anew}"
+            for block, totals in enumerate(self.totals):
+                for column in range(0, len(self.corners[self.n]), width):
+                    part = slice(4 * column, 4 * (column + width))
+                    operands = (*(() if anew else totals[part]), *left(block, step), *right(column, step))
+                    totals[part] = emit(b, "wgmma", form, *operands)
+        emit(b, "wgmma.commit")
+        emit(b, "wgmma.wait", "0")
+        self.totals = list(map(self._pinned, self.totals))
+        return self._result()
+
+    def _pinned(self, values: list[Value]) -> list[Value]:
+        return emit(self.b, "pin", f"{len(values)}{'f' if values[0].type is F32 else 'r'}", *values)
+
+    def _shared(self, factor: SSAValue) -> tuple[SharedMatrix, Index] | None:
+        """The matrix that a factor lies in, and its offset there."""
+        load = factor.owner
+        if not isinstance(load, tile.LoadOp) or not isinstance(load.buffer.owner, staging.MatrixBase):
+            return None
+        self._require(is_deferred(load) and not load.condition.data, "unmasked loads that only dots use")
+        unit = {dim: ZERO for dim in load.named.axes if dim not in (self.m, self.n, self.k)}
+        offset = load.offset.data.substitute({**self.expansion.variables, **unit})
+        return self.backend.transfers.matrix(load.buffer), offset
+
+    def _is_transposed(self, matrix: SharedMatrix, offset: Index, kept: str) -> bool:
+        along, across = (kept, self.k) if offset.stride(kept) == 1 else (self.k, kept)
+        aligned = moves_whole(offset, (), along, CHUNK // matrix.itemsize)
+        self._require(
+            aligned and offset.stride(across) == matrix.columns, "whole, aligned rows of its matrices"
+        )
+        self._require(
+            along == self.k or self.core.transposes, "the summed dimension to be the contiguous one"
+        )
+        return along == kept
+
+    def _descriptors(self, factor: SSAValue, kept: str) -> tuple[str, Fragments]:
+        shared = self._shared(factor)
+        assert shared is not None
+        matrix, offset = shared
+        transposed, scale = self._is_transposed(matrix, offset, kept), 2 if kept == self.m else 1
+        corner = offset.substitute({kept: 0, self.k: 0})
+        self._require(
+            corner.divisor % (8 * matrix.columns) == 0, "factors that start at a multiple of 8 rows"
+        )
+
+        def descriptor(block: int, step: int) -> list[Value]:
+            place = {kept: self.corners[kept][scale * block], self.k: step * self.core.depth}
+            return [matrix.descriptor(offset.substitute(place))]
+
+        return ("m" if kept == self.m else "n") if transposed else "k", descriptor
+
+    def _fragments(self, factor: SSAValue, kept: str) -> Fragments:
+        shared = self._shared(factor)
+        words = self._from_matrix(*shared, kept) if shared else self._from_registers(factor, kept)
+        if not self.core.rounds_factors:
+            return words
+        b = self.b
+        return lambda block, step: [emit(b, "cvt.tf32", "", b.bitcast(w, F32))[0] for w in words(block, step)]
+
+    def _from_matrix(self, matrix: SharedMatrix, offset: Index, kept: str) -> Fragments:
+        """Each `ldmatrix` takes four squares of 8 rows of 16 bytes, and each lane names one of the rows."""
+        lane, corners, depth = self.backend.lane, self.corners[kept], self.core.depth
+        transposed = self._is_transposed(matrix, offset, kept)
+        row, low, high = lane % 8, lane // 8 % 2, lane // 16
+        further, deeper = (low, high) if kept == self.m else (high, low)
+
+        @cache
+        def squares(first: int, step: int) -> list[Value]:
+            count = min(2, len(corners) - first)
+            along = corners[first] + further * (corners[first + count - 1] - corners[first])
+            summed = step * depth + deeper * (depth // 2)
+            place = {kept: along, self.k: summed + row} if transposed else {kept: along + row, self.k: summed}
+            form = f"x{2 * count}{'.trans' * transposed}"
+            return emit(self.b, "ldmatrix", form, matrix.address(offset.substitute(place)))
+
+        if kept == self.m:
+            return lambda block, step: squares(2 * block, step)
+        return lambda block, step: squares(block - block % 2, step)[2 * (block % 2) :][:2]
+
+    def _from_registers(self, factor: SSAValue, kept: str) -> Fragments:
+        load, lanes = factor.owner, 4 // self.core.factor.itemsize
+        summed = (Digit(Level.REGISTER, 2 * self.steps), Digit(Level.LANE, 4), Digit(Level.VECTOR, lanes))
+        if isinstance(load, tile.LoadOp) and is_deferred(load):
+            layouts = {self.k: summed, self.n: (*self.layouts[self.n][:-2], FRAGMENT_ROWS[-1])}
+            placement = with_layouts(self.backend, self.expansion.placement(load), layouts)
+            pointer, merge = self.expansion.pointers[load.buffer], self.expansion.merge_accesses
+            held = Access(
+                self.backend, placement, pointer, load.offset.data, load.condition.data, merge=merge
+            ).load()
+        else:
+            self._require(kept == self.m, "its right factor to be a load")
+            self._require(
+                self.layouts[self.k] == summed, f"a computed factor summed along {list(map(str, summed))}"
+            )
+            held = self.expansion.tiles[factor]
+
+        def word(row: int, column: int) -> Value:
+            return self.b.bitcast(self.b.splat(held[{**self.first, kept: row, self.k: column}], lanes), I32)
+
+        def words(block: int, step: int) -> list[Value]:
+            rows = (2 * block, 2 * block + 1) if kept == self.m else (block,)
+            return [word(row, 2 * step + half) for half in (0, 1) for row in rows]
+
+        return words

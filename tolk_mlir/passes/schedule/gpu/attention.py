@@ -1,0 +1,169 @@
+"""Schedules for an online softmax and its product with some values: flash attention, under any mask or bias.
+
+A workgroup holds a block of rows, and the keys and values pass through shared memory. On tensor cores each warp
+owns whole rows, so the weights stay in the registers where the scores were, and a row's maximum takes two shuffles.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tolk_mlir.algebra.actions import Action
+from tolk_mlir.dialects import kernel
+from tolk_mlir.dialects.named import named_of
+from tolk_mlir.passes.schedule.draft import Draft, round_up
+from tolk_mlir.passes.schedule.gpu.cores import column_layout, decline, pick_core, row_layout
+from tolk_mlir.passes.schedule.gpu.layouts import Factor, lanes, layout, power_above, registers, vector, warps
+from tolk_mlir.targets.gpu import GpuTarget, TensorCore, outbox_bytes
+
+if TYPE_CHECKING:
+    from tolk_mlir.passes.schedule.choose import SchedulePass
+
+_LARGEST_HEAD = 256
+
+
+def schedule_attention(draft: Draft, target: GpuTarget, options: SchedulePass) -> bool:
+    """Returns whether the kernel is such a fold."""
+    outline = draft.outline
+    contractions = [op for op in outline.reductions if isinstance(op, kernel.ContractOp)]
+    weighing = [op for op in contractions if isinstance(op.parent_op(), kernel.FoldOp)]
+    if len(outline.loops) != 1 or len(weighing) != 1:
+        return False
+    (product,), j = weighing, outline.loops[0].axis.data
+    scoring = [op for op in contractions if op is not product]
+    rows, heads = outline.own_axes(product)
+    i = max(outline.in_order(rows), key=lambda axis: outline.size([axis]), default=None)
+    inner = [*heads, *(axis for op in scoring for axis in op.axes.data)]
+    outer = product.named.axes - heads
+
+    def scores_a_block(op: kernel.ContractOp) -> bool:
+        sides = [named_of(factor).axes for factor in (op.left, op.right)]
+        summed = len(op.axes.data) == 1 and all(op.axes.data[0] in side for side in sides)
+        return summed and sorted((i in side, j in side) for side in sides) == [(False, True), (True, False)]
+
+    if (
+        i is None
+        or len(heads) != 1
+        or not all(map(scores_a_block, scoring))
+        or j not in named_of(product.right).axes
+    ):
+        reason = "it is no product of two matrices"
+    elif not all(
+        outline.extents[axis].is_constant and 0 < outline.size([axis]) <= _LARGEST_HEAD for axis in inner
+    ):
+        reason = f"a head size is symbolic or over {_LARGEST_HEAD}"
+    elif len(scoring) > 1 or set(outline.extents) != {*outer, j, *inner} or outer != set(outline.independent):
+        reason = "its kernel does more than attention"
+    elif any(op.parent_op() is outline.function and op not in scoring for op in outline.reductions):
+        reason = "its kernel has another reduction"
+    else:
+        return _Attention(draft, product, scoring, i, target).schedule(options)
+    for op in contractions:
+        decline(op, reason)
+    return False
+
+
+class _Attention:
+    def __init__(
+        self,
+        draft: Draft,
+        product: kernel.ContractOp,
+        scoring: list[kernel.ContractOp],
+        i: str,
+        target: GpuTarget,
+    ) -> None:
+        outline = self.outline = draft.outline
+        self.draft, self.product, self.scoring, self.target = draft, product, scoring, target
+        self.fold = outline.loops[0]
+        self.i, self.j, (self.e,) = i, self.fold.axis.data, outline.own_axes(product)[1]
+        self.rows, self.keys = outline.size([i]), outline.size([self.j])
+        self.itemsize = named_of(product.right).dtype.itemsize
+        self.factors = [Factor(outline, product.right, self.e, self.j, transposes=True)]
+        for op in scoring:
+            for value in (op.left, op.right):
+                kept = i if i in named_of(value).axes else self.j
+                self.factors.append(Factor(outline, value, kept, op.axes.data[0], transposes=True))
+
+    def schedule(self, options: SchedulePass) -> bool:
+        draft, core = self.draft, None
+        if any(named_of(op.left).dtype is not named_of(self.product.right).dtype for op in self.scoring):
+            decline(self.product, "its scores and its values differ in dtype")
+        elif self.itemsize != 2:
+            decline(self.product, "only 16-bit weights can stay in registers between two of them")
+        else:
+            core = pick_core(self.outline, self.product, (self.i, self.e, self.j), self.target, options)
+        if core is not None and options.tensor_cores == 1:
+            self._with_core(core)
+        elif self.rows < 8 or not self._with_fma():
+            return False
+        draft.parallel = [*(axis for axis in self.outline.independent if axis != self.i), self.i]
+        draft.peeled.add(self.j)
+        # Under a causal mask the last rows have the most to do, and should not be the ones that start last.
+        if any(part.stride(self.i) == 1 for part in self.fold.condition.data):
+            draft.others.append(Action.of("reverse"))
+        return True
+
+    def _sizes(self, granule: int) -> dict[str, int]:
+        heads = (self.e, *(op.axes.data[0] for op in self.scoring))
+        return {axis: round_up(self.outline.size([axis]), granule) for axis in heads}
+
+    def _bytes(self, sizes: dict[str, int], slots: int) -> int:
+        blocks = (
+            (sizes[f.kept] * sizes[f.summed] * f.itemsize, self.j in (f.kept, f.summed)) for f in self.factors
+        )
+        return sum(size * (slots if streams else 1) for size, streams in blocks)
+
+    def _stage(self, sizes: dict[str, int], warp_count: int, slots: int, *how: str) -> None:
+        self.draft.blocks[self.j] = sizes[self.j]
+        for factor in self.factors:
+            self.draft.staged[factor.value] = factor.copy(sizes, warp_count)
+        if any(factor.asynchronous for factor in self.factors):
+            self.draft.others.append(Action.of("pipeline", slots, *how))
+
+    def _with_core(self, core: TensorCore) -> None:
+        draft, target, sizes = self.draft, self.target, self._sizes(core.depth)
+        engine = target.copy_engine and core.warps > 1 and all(factor.boxed for factor in self.factors)
+        head = max(sizes.values())
+        if engine:
+            enough = self.outline.size(self.outline.independent) >= 96 * target.cores
+            warp_count = rows_warps = 8 if self.rows > 64 and enough else 4
+            rows, keys = 16 * rows_warps, 128 if head <= 128 else 64
+        else:
+            warp_count = max(min(power_above(self.rows / 16), 4), core.warps)
+            tall = (
+                core.warps == 1
+                and head <= 64
+                and self.rows > 64
+                and all(f.asynchronous for f in self.factors)
+            )
+            rows, keys = 16 * warp_count * (2 if tall else 1), 64 if head <= 128 and warp_count > 1 else 32
+        sizes.update({self.i: rows, self.j: min(keys, max(power_above(self.keys), core.depth))})
+        draft.tiles.update({axis: column_layout(size) for axis, size in sizes.items()})
+        draft.tiles[self.i] = row_layout(core, rows, warp_count)
+        draft.others.append(Action.of("mma", core.name))
+        memory = target.workgroup_memory - engine * (outbox_bytes(warp_count) + 1024)
+        most = 3 if engine or warp_count == 1 else 2
+        slots = max((count for count in range(1, most + 1) if self._bytes(sizes, count) <= memory), default=1)
+        self._stage(sizes, warp_count, slots, *["tma"] * engine)
+
+    def _with_fma(self) -> bool:
+        """The threads of a row split the keys for the scores and the head for the sums, with shared memory between."""
+        draft, sizes = self.draft, self._sizes(32)
+        total = self.product.named.dtype.itemsize
+        head = max(sizes.values()) * total
+        rows = min(max(power_above(self.rows), 16), 64 if head <= 512 else 16)
+        sizes.update({self.i: rows, self.j: 32})
+        if self._bytes(sizes, 1) + 2 * rows * sizes[self.j] * total > self.target.workgroup_memory:
+            return False
+        width = 16 // total
+        draft.tiles.update(dict.fromkeys(sizes, layout(registers(width))))
+        draft.tiles[self.i] = layout(registers(rows // 16), warps(4), lanes(4, 8))
+        draft.tiles[self.e] = layout(registers(sizes[self.e] // 8 // width), lanes(8), vector(width))
+        keys = {self.j: layout(registers(sizes[self.j] // 8), lanes(8))}
+        top = next(op for op in self.outline.reductions if isinstance(op, kernel.ReduceOp))
+        weights = self.product.left
+        while isinstance(weights.owner, kernel.ApplyOp) and weights.owner.operator.data == "cast":
+            weights = weights.owner.operands[0]
+        draft.staged.update({top.input: keys, weights: keys})
+        self._stage(sizes, 4, 1)
+        return True

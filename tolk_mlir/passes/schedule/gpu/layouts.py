@@ -1,0 +1,116 @@
+"""Layouts as the GPU heuristics think of them: an axis takes a run of the bits of the thread's number."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from xdsl.ir import SSAValue
+
+from tolk_mlir.algebra.boxes import CHUNK
+from tolk_mlir.algebra.index import Index
+from tolk_mlir.algebra.layout import WARP_LANES, Digit, Layout, Level
+from tolk_mlir.dialects.named import named_of
+from tolk_mlir.passes.schedule.outline import Access, Outline
+
+
+def layout(*digits: Digit) -> Layout:
+    return tuple(digit for digit in digits if digit.size > 1)
+
+
+def registers(count: int) -> Digit:
+    return Digit(Level.REGISTER, count)
+
+
+def vector(count: int) -> Digit:
+    return Digit(Level.VECTOR, count)
+
+
+def warps(count: int, stride: int = 1) -> Digit:
+    return Digit(Level.WARP, count, stride)
+
+
+def lanes(count: int, stride: int = 1) -> Digit:
+    return Digit(Level.LANE, count, stride)
+
+
+def threads(count: int, stride: int = 1) -> Layout:
+    """The digits of `(thread floordiv stride) mod count`."""
+    within = min(count, max(WARP_LANES // stride, 1))
+    return layout(warps(count // within, max(stride // WARP_LANES, 1)), lanes(within, stride))
+
+
+def power_above(value: float) -> int:
+    """The least power of two that is `value` or more."""
+    return 1 << max(math.ceil(value) - 1, 0).bit_length()
+
+
+def aligned_width(accesses: Iterable[Access], axis: str, widest: int) -> int:
+    """The longest vector along `axis`, up to `widest`, that starts at a multiple of itself in all of `accesses`."""
+    rests = (access.op.offset.data - Index.var(axis) for access in accesses)
+    return math.gcd(widest, *(rest.divisor for rest in rests))
+
+
+def distance(access: Access, axis: str) -> float:
+    """About how many elements lie between neighbours along `axis`, up to where that no longer matters."""
+    stride = access.stride(axis)
+    if stride is None and not access.op.using:
+        # Quotients and remainders: most steps are like the first.
+        offset, start = access.op.offset.data, dict.fromkeys(access.op.offset.data.variables, 1024)
+        start.update(dict.fromkeys(access.axes, 0))
+        return min(abs(offset.evaluate({**start, axis: 1}) - offset.evaluate(start)) or 1, WARP_LANES) + 0.5
+    return WARP_LANES if stride is None else min(abs(stride), WARP_LANES) or math.inf
+
+
+class Factor:
+    """A factor of a product, and how its block is best copied to shared memory."""
+
+    def __init__(
+        self, outline: Outline, value: SSAValue, kept: str, summed: str, *, transposes: bool
+    ) -> None:
+        """Without `transposes`, rows of the copy must run along the summed axis."""
+        self.value, self.kept, self.summed = value, kept, summed
+        self.itemsize = named_of(value).dtype.itemsize
+        loads = [access for access in outline.loads_under(value) if {kept, summed} <= access.axes]
+        self.along = min(
+            (summed, kept), key=lambda axis: sum(min(distance(each, axis), 64) for each in loads)
+        )
+        """The axis that is contiguous in global memory."""
+        self.width = aligned_width(loads, self.along, CHUNK // self.itemsize)
+        if any(access.stride(self.along) != 1 for access in loads):
+            self.width = 1
+        plain = [access.op for access in loads] == [value.owner] and not loads[0].op.using
+        self.turned = self.along == kept and (not transposes or self.width * self.itemsize < 4)
+        """Whether threads gather the rows of the copy from the columns of the source."""
+        self.asynchronous = plain and not self.turned and self.width * self.itemsize >= 4
+        self.boxed = self.asynchronous and self.width * self.itemsize == CHUNK
+
+    @property
+    def last(self) -> str:
+        """The axis that is contiguous in shared memory."""
+        return self.summed if self.turned else self.along
+
+    def copy(self, sizes: dict[str, int], warp_count: int) -> dict[str, Layout]:
+        """Layouts under which `warp_count` warps copy a whole block at once."""
+        along, across = self.along, self.kept if self.along == self.summed else self.summed
+        width = min(self.width, 4) if self.turned else self.width
+        deep = math.gcd(CHUNK // self.itemsize, sizes[across]) if self.turned else 1
+        columns, rows = sizes[along] // width, sizes[across] // deep
+        column_lanes = math.gcd(WARP_LANES, columns)
+        row_lanes = math.gcd(WARP_LANES // column_lanes, rows)
+        row_warps = math.gcd(warp_count, rows // row_lanes)
+        column_warps = math.gcd(warp_count // row_warps, columns // column_lanes)
+        return {
+            along: layout(
+                registers(columns // column_lanes // column_warps),
+                warps(column_warps, row_warps),
+                lanes(column_lanes),
+                registers(width) if self.turned else vector(width),
+            ),
+            across: layout(
+                registers(rows // row_lanes // row_warps),
+                warps(row_warps),
+                lanes(row_lanes, column_lanes),
+                vector(deep),
+            ),
+        }

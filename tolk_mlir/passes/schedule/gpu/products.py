@@ -1,0 +1,218 @@
+"""Schedules for a matrix product with its epilogue, on tensor cores or with plain FMA.
+
+A workgroup holds one block of the result in registers, and takes the summed axis a block at a time through shared
+memory. Further axes of the result join the grid, and further summed axes become loops.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+from tolk_mlir.algebra.actions import Action
+from tolk_mlir.dialects import kernel
+from tolk_mlir.dialects.named import named_of
+from tolk_mlir.passes.schedule.draft import Draft, round_up
+from tolk_mlir.passes.schedule.gpu.cores import column_layout, decline, pick_core, row_layout
+from tolk_mlir.passes.schedule.gpu.layouts import Factor, distance, lanes, layout, registers, vector, warps
+from tolk_mlir.targets.gpu import GpuTarget, TensorCore, outbox_bytes
+
+if TYPE_CHECKING:
+    from tolk_mlir.passes.schedule.choose import SchedulePass
+
+
+class Blocking(NamedTuple):
+    rows: int
+    columns: int
+    row_warps: int
+    column_warps: int
+
+    @property
+    def warps(self) -> int:
+        return self.row_warps * self.column_warps
+
+
+def _blockings(*shapes: tuple[int, int, int, int]) -> tuple[Blocking, ...]:
+    return tuple(Blocking(*shape) for shape in shapes)
+
+
+_FOR_WARPGROUPS = _blockings(
+    (128, 256, 8, 1),
+    (128, 192, 8, 1),
+    (128, 128, 8, 1),
+    (128, 64, 8, 1),
+    (64, 128, 4, 1),
+    (64, 64, 4, 1),
+    (64, 32, 4, 1),
+)
+_FOR_WARPS = _blockings(
+    (128, 128, 2, 2), (64, 128, 2, 2), (128, 64, 2, 2), (64, 64, 2, 2), (32, 64, 1, 4), (64, 32, 4, 1), (32, 32, 2, 2),
+    (16, 64, 1, 4), (16, 32, 1, 4),
+)  # fmt: skip
+_FOR_FMA = _blockings(
+    (128, 128, 4, 2), (64, 128, 2, 2), (64, 64, 4, 2), (32, 64, 2, 2), (32, 32, 4, 1), (16, 32, 4, 1)
+)
+
+_SMALLEST_RESULT = 256
+_FEW_ROWS = 8
+_MOST_SLOTS = 6
+_MOST_GROUPED = 16
+
+
+def schedule_product(draft: Draft, target: GpuTarget, options: SchedulePass) -> bool:
+    """Returns whether the kernel is such a product."""
+    outline = draft.outline
+    contractions = [op for op in outline.reductions if isinstance(op, kernel.ContractOp) and op.axes.data]
+    for op in contractions:
+        shared = named_of(op.left).axes & named_of(op.right).axes & op.mentioned_axes()
+        if not outline.is_product(op) or not shared:
+            decline(op, "it is no product of two matrices")
+        elif len(outline.reductions) > 1 or op.named.axes != set(outline.independent):
+            decline(op, "its kernel does more than elementwise work on the result")
+        elif set(outline.extents) != outline.axes(op):
+            decline(op, "its result is broadcast")
+        else:
+            summed = max(outline.in_order(shared), key=lambda axis: outline.size([axis]))
+            return _Product(draft, op, summed, target, options).schedule()
+    return False
+
+
+class _Product:
+    def __init__(
+        self, draft: Draft, op: kernel.ContractOp, k: str, target: GpuTarget, options: SchedulePass
+    ) -> None:
+        outline = self.outline = draft.outline
+        self.draft, self.op, self.k, self.target, self.options = draft, op, k, target, options
+        stores = [access for access in outline.accesses if isinstance(access.op, kernel.StoreOp)]
+
+        def spacing(axis: str) -> float:
+            return sum(distance(store, axis) for store in stores)
+
+        sides = [
+            (
+                max(
+                    outline.in_order(own),
+                    key=lambda axis: min(outline.size([axis]), 64) / spacing(axis) ** 0.25,
+                ),
+                value,
+            )
+            for own, value in zip(outline.own_axes(op), (op.left, op.right), strict=True)
+        ]
+        # Columns run along the result in memory.
+        self.sides = sorted(sides, key=lambda side: -spacing(side[0]))
+        self.m, self.n = (axis for axis, _ in self.sides)
+        self.rows, self.columns, self.depth = (max(outline.size([axis]), 1) for axis in (self.m, self.n, k))
+        self.batch = outline.in_order(op.named.axes - {self.m, self.n})
+        self.itemsize = named_of(op.left).dtype.itemsize
+
+    def schedule(self) -> bool:
+        if self.rows * self.columns < _SMALLEST_RESULT or self.depth < _FEW_ROWS:
+            decline(self.op, "its matrices are too small")
+            return False
+        core = pick_core(self.outline, self.op, (self.m, self.n, self.k), self.target, self.options)
+        if core is None and min(self.rows, self.columns) <= _FEW_ROWS:
+            return False
+        transposes = core is None or core.transposes
+        self.factors = [
+            Factor(self.outline, value, axis, self.k, transposes=transposes) for axis, value in self.sides
+        ]
+        draft = self.draft
+        draft.parallel = [*self.batch, self.m, self.n]
+        draft.blocks = dict.fromkeys(self.op.axes.data, 1)
+        draft.order = [self.k] if len(self.op.axes.data) > 1 else []
+        if core is None:
+            self._with_fma()
+        else:
+            self._with_core(core)
+        return True
+
+    def _tasks(self, blocking: Blocking) -> int:
+        blocks = math.ceil(self.rows / blocking.rows) * math.ceil(self.columns / blocking.columns)
+        return blocks * max(self.outline.size(self.batch), 1)
+
+    def _best(self, candidates: list[Blocking], balance: int) -> Blocking:
+        """`balance` is how many products take as long as fetching one element of a factor."""
+
+        def time(blocking: Blocking) -> float:
+            products, fetches = blocking.rows * blocking.columns, balance * (blocking.rows + blocking.columns)
+            waves = math.ceil(self._tasks(blocking) / self.target.cores)
+            return waves * (max(products, fetches) + (products + fetches) / 4)
+
+        narrowest = min(blocking.columns for blocking in candidates)
+        least = self.options.least_workgroups
+        return min((c for c in candidates if c.columns == narrowest or self._tasks(c) >= least), key=time)
+
+    def _stage(
+        self, blocking: Blocking, depth: int, memory: int, most_slots: int, how: tuple[str, ...] = ()
+    ) -> None:
+        draft, sizes = self.draft, {self.m: blocking.rows, self.n: blocking.columns, self.k: depth}
+        draft.blocks[self.k] = depth
+        for factor in self.factors:
+            draft.staged[factor.value] = factor.copy(sizes, blocking.warps)
+        slots = min(memory // ((blocking.rows + blocking.columns) * depth * self.itemsize), most_slots)
+        if any(factor.asynchronous for factor in self.factors):
+            steps = math.ceil(self.depth / depth)
+            draft.others.append(Action.of("pipeline", max(slots if how else min(slots, steps), 1), *how))
+        # Workgroups that run at the same time should share both factors, or one is read from DRAM again and again.
+        extent = self.outline.extents[self.m]
+        count = math.ceil(self.rows / blocking.rows) if extent.is_constant else 1
+        group = max(size for size in range(1, _MOST_GROUPED + 1) if count % size == 0)
+        if group > 1 and self._tasks(blocking) > self.target.cores and self.columns > blocking.columns:
+            draft.others.append(Action.of("group", group))
+
+    def _with_core(self, core: TensorCore) -> None:
+        draft, target, options = self.draft, self.target, self.options
+        plain = options.tensor_cores == 2
+        engine = target.copy_engine and core.warps > 1 and not plain and all(f.boxed for f in self.factors)
+        candidates = list(_FOR_WARPS if core.warps == 1 else _FOR_WARPGROUPS)
+        if not engine:
+            # Copying threads need registers of their own.
+            light = core.warps > 1 or all(factor.asynchronous for factor in self.factors)
+            candidates = [c for c in candidates if c.rows * c.columns <= 128 * (128 if light else 64)]
+        blocking = self._best(candidates, 64 if core.warps > 1 else 48)
+        draft.tiles[self.m] = row_layout(core, blocking.rows, blocking.row_warps)
+        draft.tiles[self.n] = column_layout(blocking.columns, blocking.column_warps, blocking.row_warps)
+
+        sides = blocking.rows + blocking.columns
+        row_bytes = 128 if engine or sides > 96 else 256
+        if not all(factor.asynchronous for factor in self.factors) or not options.stage:
+            row_bytes = 64
+        depth = row_bytes // self.itemsize
+        while depth > core.depth and depth >= 2 * self.depth:
+            depth //= 2
+        draft.tiles[self.k] = layout(registers(2 if plain else depth))
+        loaded = all(
+            isinstance(f.value.owner, kernel.LoadOp) and not f.value.owner.using for f in self.factors
+        )
+        if not plain:
+            draft.others.append(Action.of("mma", core.name))
+        if not options.stage and loaded and not plain:
+            return
+        if engine:
+            memory = target.workgroup_memory - outbox_bytes(blocking.warps) - 1024
+            self._stage(blocking, depth, memory, _MOST_SLOTS, ("tma",))
+            if self._tasks(blocking) > target.cores:
+                draft.others.append(Action.of("persist", target.cores))
+        else:
+            # Two workgroups on a multiprocessor hide each other's waits.
+            self._stage(blocking, depth, max(target.workgroup_memory // 2, 96 << 10), 4)
+
+    def _with_fma(self) -> None:
+        wide = self.op.named.dtype.itemsize > 4
+        blocking = self._best([c for c in _FOR_FMA if not wide or c.rows * c.columns <= 64 * 64], 24)
+        draft, (left, right) = self.draft, self.factors
+        rows, columns = (
+            blocking.rows // 4 // blocking.row_warps,
+            blocking.columns // 8 // blocking.column_warps,
+        )
+        # A thread reads 16 bytes of a staged row at once, whichever axis that row runs along.
+        run = min(rows, 4) if left.last == self.m else 1
+        width = min(columns, 4, 16 // self.itemsize) if right.last == self.n else 1
+        draft.tiles[self.m] = layout(
+            registers(rows // run), warps(blocking.row_warps), lanes(4, 8), registers(run)
+        )
+        across = warps(blocking.column_warps, blocking.row_warps)
+        draft.tiles[self.n] = layout(registers(columns // width), across, lanes(8), vector(width))
+        depth = max(16, 32 // self.itemsize)
+        draft.tiles[self.k] = layout(registers(depth))
+        self._stage(blocking, round_up(depth, 16), 64 << 10, 3)
