@@ -42,6 +42,7 @@ def program(body, target="sm_80", directives="", declarations=""):
 
 
 def deletions(ptx, pattern):
-    """`ptx` without each instruction that matches, in turn."""
+    """`ptx` without each instruction that matches, in turn. A deleted `try_wait` says yes at once."""
     for match in re.finditer(rf"(?:@!?%\w+\s+)?\b(?:{pattern})[^;]*;", ptx):
-        yield ptx[: match.start()] + ptx[match.end() :]
+        waits = re.search(r"try_wait\S*\s+([%\w]+)", match[0])
+        yield ptx[: match.start()] + (f"mov.pred {waits[1]}, 1;" if waits else "") + ptx[match.end() :]

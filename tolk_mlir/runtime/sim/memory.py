@@ -9,6 +9,7 @@ Threads may write the same value to one place without ordering. That is the only
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
@@ -37,6 +38,22 @@ def check_range(name: str, offsets: Array, size: int, low: int, high: int) -> No
         raise Hazard(Kind.MISALIGNED, f"{size} bytes at offset {bad} of {name} are misaligned")
 
 
+@dataclass(eq=False)
+class Hold:
+    """An asynchronous read of 16-byte chunks: a row of `offsets` for each of `stamps`."""
+
+    offsets: Array
+    stamps: Array
+    open: Array
+
+
+def _distinct(others: Array, stamps: Array) -> tuple[Array, Array]:
+    """Pairs from a row of `others` for each stamp, without those that repeat their neighbour."""
+    changes = np.ones(others.shape, bool)
+    changes[1:] = (others[1:] != others[:-1]) | (stamps[1:] != stamps[:-1])[:, None]
+    return others[changes], stamps[np.nonzero(changes)[0]]
+
+
 class Region:
     """Bytes and their history. Methods take offsets that are in range and aligned, with an agent for each."""
 
@@ -51,7 +68,8 @@ class Region:
         self._units: dict[int, Array] = {}
         self._shift = 4
         self._writes = None if written else np.full(self._cell_count(), UNWRITTEN)
-        self._being_read: list[tuple[Array, int, Array]] = []
+        self._holds: list[Hold] = []
+        self._held: Array | None = None
         self._changed = False
         self.forget_reads()
 
@@ -71,7 +89,6 @@ class Region:
     def settle(self) -> None:
         """End a launch: all that it did happens before whatever follows."""
         self.forget_reads()
-        self._being_read = []
         if self._changed and self._writes is not None:
             self._changed = False
             self._writes &= UNWRITTEN
@@ -118,12 +135,16 @@ class Region:
             return
         cells = self._cells(offsets, size)
         writes = self._writes.take(cells)
-        if writes.max() >= self._floor(order):
-            fine = order.before(writes, stamps[:, None])
-            if not fine.all():
-                self._report(order, "read", "write", fine, offsets, stamps, writes)
-        if proxy and not (fine := order.fenced(writes, stamps[:, None])).all():
-            self._report(order, "read", "write", fine, offsets, stamps, writes, Kind.PROXY_FENCE)
+        if not proxy and writes.max() < self._floor(order):
+            return
+        earlier, readers = _distinct(writes, stamps) if proxy else (writes, stamps[:, None])
+        # Every warp of a group must be entitled to what the group reads.
+        for warp in range(4 if stamps[0] & ordering.LANE == ordering.WARPGROUP else 1):
+            shift = warp << ordering.COLUMN_SHIFT
+            for kind, test in ((Kind.RACE, order.before), (Kind.PROXY_FENCE, order.fenced))[: 1 + proxy]:
+                if not test(earlier, readers + shift).all():
+                    fine = test(writes, stamps[:, None] + shift)
+                    self._report(order, "read", "write", fine, offsets, stamps + shift, writes, kind)
 
     def note_read(self, order: Order, offsets: Array, size: int, stamps: Array) -> None:
         if self.writable:
@@ -132,12 +153,26 @@ class Region:
             if self._logged > _LONGEST_LOG:
                 self._enter_reads(order)
 
-    def hold(self, offsets: Array, size: int, stamps: Array) -> None:
-        """Begin an asynchronous read: until `let_go` is given the same `offsets`, nobody may write there."""
-        self._being_read.append((offsets, size, stamps))
+    def hold(self, offsets: Array, stamps: Array) -> Hold:
+        """Begin asynchronous reads: until `let_go`, nobody may write there."""
+        self._holds.append(Hold(offsets, stamps, np.ones(len(stamps), bool)))
+        self._held = None
+        return self._holds[-1]
 
-    def let_go(self, offsets: Array) -> None:
-        self._being_read = [held for held in self._being_read if held[0] is not offsets]
+    def let_go(self, order: Order, hold: Hold, rows: Array) -> None:
+        """End the reads that the mask `rows` selects. They count as made now."""
+        hold.open &= ~rows
+        self._holds, self._held = [item for item in self._holds if item.open.any()], None
+        stamps = hold.stamps[rows] & AGENT | order.tick(order.history[ordering.time_of(hold.stamps)[0]])
+        self.note_read(order, hold.offsets[rows].reshape(-1), 16, stamps.repeat(hold.offsets.shape[1]))
+
+    def _check_not_held(self, order: Order, offsets: Array, stamps: Array) -> None:
+        if self._held is None:
+            self._held = np.zeros(-(-len(self.data) // 16), np.int64)
+            for hold in self._holds:
+                self._held[hold.offsets[hold.open] >> 4] = hold.stamps[hold.open, None] | IN_FLIGHT
+        if (holders := self._held.take(offsets >> 4)).any():
+            self._report(order, "write", "read", holders == 0, offsets, stamps, holders)
 
     def _enter_reads(self, order: Order) -> None:
         if not self._log:
@@ -149,10 +184,11 @@ class Region:
         for offsets, size, stamps in self._log:
             new = stamps[:, None]
             places = self._cells(offsets, size) * order.warps + ordering.column_of(new)
+            if self.period and stamps[0] & ordering.LANE >= 32:
+                flat[places] = new
+                continue
             old = flat.take(places)
             flat[places] = new
-            if self.period and stamps[0] & ordering.LANE >= 32:
-                continue
             # One stamp stands for all of a warp's readers, so it must say when there were several.
             kept = flat.take(places)
             for rival in (kept, old):
@@ -178,19 +214,20 @@ class Region:
             self._writes = np.zeros(self._cell_count(), np.int64)
         units, places = self.units(size), offsets >> size.bit_length() - 1
         writes = self._writes.take(cells) & ~UNWRITTEN
-        if writes.max() >= self._floor(order):
+        if writes.max() >= self._floor(order) and not order.before(*_distinct(writes, stamps)).all():
             same = _same_bits(units.take(places), values)[:, None] & (writes < ordering.ASYNCHRONOUS)
             if not (fine := same | order.before(writes, stamps[:, None])).all():
                 self._report(order, "write", "write", fine, offsets, stamps, writes)
         if self._reads is not None:
             reads = self._reads.take(cells, 0).reshape(len(offsets), -1)
-            row, column = np.nonzero(reads >= self._floor(order))
-            if not (fine := order.before(reads[row, column], stamps[row])).all():
-                self._report(order, "write", "read", fine, offsets[row], stamps[row], reads[row, column])
-        for held, held_size, holders in self._being_read:
-            if not (fine := ~np.isin(offsets // held_size, held // held_size)).all():
-                holder = holders[held // held_size == offsets[~fine][0] // held_size][:1] | IN_FLIGHT
-                self._report(order, "write", "read", fine, offsets, stamps, holder.repeat(len(fine)))
+            earlier, writers = _distinct(reads, stamps)
+            recent = earlier >= self._floor(order)
+            if recent.any() and not order.before(earlier[recent], writers[recent]).all():
+                self._report(
+                    order, "write", "read", order.before(reads, stamps[:, None]), offsets, stamps, reads
+                )
+        if self._holds:
+            self._check_not_held(order, offsets, stamps)
         units[places], self._changed = values, True
         self._writes[cells] = (stamps if left is None else left)[:, None]
         if not (fine := _same_bits(units.take(places), values)).all():

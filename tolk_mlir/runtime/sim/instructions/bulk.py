@@ -140,12 +140,6 @@ def _store(decoder: Decoder, instruction: Instruction, rank: str) -> Step:
     tensor, origin = instruction.operands
     boxes, source = _boxes(decoder, tensor, rank), decoder.address(origin)
 
-    def finish_read(state: State, offsets: Array, thread: Array, _: Array) -> None:
-        state.shared.let_go(offsets)
-        state.shared.note_read(
-            state.order, offsets, 16, state.stamps(thread, instruction).repeat(len(offsets))
-        )
-
     def finish_write(
         state: State, region: Region, offsets: Array, size: int, thread: Array, _: Array
     ) -> None:
@@ -160,8 +154,8 @@ def _store(decoder: Decoder, instruction: Instruction, rank: str) -> Step:
             needed = held[box.inside > 0]
             if len(needed):
                 state.shared.check_readable(state.order, needed, 16, stamp.repeat(len(needed)), proxy=True)
-            state.shared.hold(held, 16, stamp.repeat(len(held)))
-            state.part(_StoreReads).add(thread, partial(finish_read, state, held, thread))
+            hold = state.shared.hold(held[None], stamp)
+            state.part(_StoreReads).add(thread, partial(state.shared.let_go, state.order, hold))
             values = state.shared.units(16)[held >> 4]
             for size, offsets, places in box.in_global():
                 stamps, part = stamp.repeat(len(offsets)), values.view(UNITS[size])[places]

@@ -86,25 +86,12 @@ def _shared_operand(
         addresses.append(swizzled(relative + ((descriptor & 0x3FFF) << 4), width))
     leaders = lanes.threads[::128]
     offsets = state.shared_offsets(np.concatenate(addresses), leaders.repeat(2 * rows), 16)
-    stamps = state.stamps(leaders, instruction, ordering.WARPGROUP).repeat(2 * rows)
-    for warp in range(4):
-        state.shared.check_readable(
-            state.order, offsets, 16, stamps + (warp << ordering.COLUMN_SHIFT), proxy=True
-        )
-    products = state.part(_Products)
-    for leader, held, holders in zip(
-        leaders[:, None], *(np.split(a, len(leaders)) for a in (offsets, stamps)), strict=True
-    ):
-        state.shared.hold(held, 16, holders)
-        products.add(leader, partial(_finish, state, instruction, held, leader))
+    stamps = state.stamps(leaders, instruction, ordering.WARPGROUP)
+    state.shared.check_readable(state.order, offsets, 16, stamps.repeat(2 * rows), proxy=True)
+    hold = state.shared.hold(offsets.reshape(len(leaders), -1), stamps)
+    state.part(_Products).add(leaders, partial(state.shared.let_go, state.order, hold))
     values = elements(state.shared.units(16)[offsets >> 4], name)
     return values.reshape(len(leaders), 16, rows).mT if transposed else values.reshape(len(leaders), rows, -1)
-
-
-def _finish(state: State, instruction: Instruction, held: Array, leader: Array, _: Array) -> None:
-    state.shared.let_go(held)
-    stamps = state.stamps(leader, instruction, ordering.WARPGROUP).repeat(len(held))
-    state.shared.note_read(state.order, held, 16, stamps)
 
 
 _PRODUCT = r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)"
