@@ -73,3 +73,6 @@ class Step(IntEnum):
     SLOT_COUNT = 5
     SLOTS = 6
     """For each of the kernel's slots, the number of a base and what to add to it."""
+    WAKES = 7
+    """Whether enough work lies ahead to wake sleeping threads for. If not, only a run of such steps wakes
+    them."""

@@ -44,6 +44,8 @@ class Backend(ABC):
     threads: int = 1
     lane: Index = ZERO
     warp: Index = ZERO
+    keeps_accesses_apart = False
+    """Whether LLVM must be kept from merging the accesses that we have not."""
 
     @abstractmethod
     def __init__(self, function: tile.FuncOp, sizes: Sequence[str], target: Target) -> None: ...
@@ -69,8 +71,16 @@ class Backend(ABC):
         return False
 
     def gathers(self, element: Type) -> bool:
-        """Whether `llvm.masked.gather` and `scatter` of these do better than an access for each lane."""
+        """Whether `gather` and `scatter` of these do better than an access for each lane."""
         return False
+
+    def gather(self, type_: Type, addresses: Value, mask: Value) -> Value:
+        return self.b.intrinsic_effect(
+            "llvm.masked.gather", [type_], addresses, mask, self.b.const(type_, 0)
+        )[0]
+
+    def scatter(self, value: Value, addresses: Value, mask: Value) -> None:
+        self.b.intrinsic_effect("llvm.masked.scatter", [], value, addresses, mask)
 
     def prefetch(self, address: Value) -> None:
         """It may do nothing."""
@@ -93,7 +103,7 @@ class Backend(ABC):
     def tensor_core(self, expansion: Expansion, op: tile.DotOp) -> Tile:
         raise unsupported("tensor_core", f"{self.b.target.name} has no tensor core {op.core.data}")
 
-    def takes(self, op: Operation) -> bool:
+    def takes(self, expansion: Expansion, op: Operation) -> bool:
         """Whether `expand` is to have this op even if `Expansion` knows it."""
         return False
 

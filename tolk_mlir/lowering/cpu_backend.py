@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 from tolk_mlir.algebra.index import Index, product
 from tolk_mlir.artifact.program import ALIGNMENT
 from tolk_mlir.dialects import tile
+from tolk_mlir.lowering import cpu_masks
 from tolk_mlir.lowering.backend import Backend, unsupported
 from tolk_mlir.lowering.builder import Builder, Value
 from tolk_mlir.lowering.expansion import Expansion
@@ -73,11 +74,16 @@ class CpuBackend(Backend):
     def load(self, type_: Type, address: Value, mask: Value | None, align: int) -> Value:
         if mask is None:
             return self.b.load(type_, address, align)
+        if not self.masks(type_.element):
+            return cpu_masks.load(self.b, type_, address, mask)
         return self.b.intrinsic_effect("llvm.masked.load", [type_], address, mask, self.b.const(type_, 0))[0]
 
     def store(self, value: Value, address: Value, mask: Value | None, align: int, streaming: bool) -> None:
         if mask is not None:
-            self.b.intrinsic_effect("llvm.masked.store", [], value, address, mask)
+            if self._has_mask_registers(value.type):
+                self.b.intrinsic_effect("llvm.masked.store", [], value, address, mask)
+            else:
+                cpu_masks.store(self.b, value, address, mask, slow_instruction=self.masks(value.type))
             return
         size = value.type.lanes * value.type.bits // 8
         streaming = streaming and 16 <= min(size, self.b.target.vector_bytes) <= align
@@ -85,11 +91,28 @@ class CpuBackend(Backend):
         self.b.store(value, address, align, nontemporal=streaming)
 
     def masks(self, element: Type) -> bool:
-        return ("avx512bw" if element.bits < 32 else "avx512f") in self.b.target.features
+        return self._has_mask_registers(element) or (element.bits >= 32 and "avx2" in self.b.target.features)
+
+    def _has_mask_registers(self, element: Type) -> bool:
+        return ("avx512bw" if element.bits < 32 else "avx512vl") in self.b.target.features
 
     def gathers(self, element: Type) -> bool:
         # Where there is no such instruction, LLVM's own expansion compiles faster than ours would.
         return True
+
+    def gather(self, type_: Type, addresses: Value, mask: Value) -> Value:
+        return super().gather(type_, *self._unmasked(type_.element, addresses, mask))
+
+    def scatter(self, value: Value, addresses: Value, mask: Value) -> None:
+        super().scatter(value, *self._unmasked(value.type.element, addresses, mask))
+
+    def _unmasked(self, element: Type, addresses: Value, mask: Value) -> tuple[Value, Value]:
+        """Where a mask would cost a branch for each lane, masked lanes go to a zero on the stack instead."""
+        if mask.constant is not None or (element.bits >= 32 and self._has_mask_registers(element)):
+            return addresses, mask
+        spare = self.b.alloca(element)
+        self.b.store(self.b.const(element, 0), spare)
+        return self.b.select(mask, addresses, spare), self.b.const(mask.type, True)
 
     def prefetch(self, address: Value) -> None:
         read, keep_in_all_caches, data = (self.b.const(I32, flag) for flag in (0, 3, 1))

@@ -42,7 +42,12 @@ def check_legal(module: ModuleOp, target: Target) -> None:
             intrinsics.add(op.intrin.data)
         elif type(op) is llvm.FuncOp and not op.body.blocks and op.sym_name.data.startswith("llvm."):
             intrinsics.add(op.sym_name.data)
-        if type(op) is llvm.InlineAsmOp or KERNEL in op.attributes or "llvm.passthrough" in op.attributes:
+        fence = type(op) is llvm.InlineAsmOp and (op.asm_string.data, op.constraints.data) == (
+            "",
+            "~{memory}",
+        )
+        assembly = type(op) is llvm.InlineAsmOp and not (fence and not op.operands and not op.results)
+        if assembly or KERNEL in op.attributes or "llvm.passthrough" in op.attributes:
             raise unsupported(
                 "llvm", f"this {op.name} is for a GPU, and cannot be compiled for {target.name}"
             )

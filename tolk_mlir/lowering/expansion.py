@@ -33,6 +33,7 @@ class Expansion:
     ) -> None:
         self.function, self.backend = function, backend
         self.merge_accesses, self.hardware_math = merge_accesses, hardware_math
+        backend.keeps_accesses_apart = not merge_accesses
         self.b, self.indices = backend.b, backend.indices
         self.dimensions = Dimensions(function.layouts, backend.lane, backend.warp)
         self.tiles: dict[SSAValue, Tile] = {}
@@ -83,7 +84,7 @@ class Expansion:
     def block(self, block: Block) -> None:
         for op in block.ops:
             expander = self._expanders.get(type(op))
-            if expander is None or self.backend.takes(op):
+            if expander is None or self.backend.takes(self, op):
                 self.backend.expand(self, op)
             elif (result := expander(op)) is not None:
                 self.tiles[op.results[0]] = result

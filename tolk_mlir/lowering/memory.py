@@ -143,7 +143,7 @@ class Access:
         types = [element.vector(1 if site.span == 1 and site.mask is None else site.lanes) for site in sites]
         values = [b.const(type_, 0) for type_ in types]
         for guard, group in _by_guard((site, i) for i, site in enumerate(sites)).items():
-            reads = [self._reader(site) for site, _ in group]
+            reads = [self._apart(self._reader(site)) for site, _ in group]
             results = b.branch(guard, _calling(reads), [values[i] for _, i in group])
             for (_, i), result in zip(group, results, strict=True):
                 values[i] = result
@@ -151,9 +151,16 @@ class Access:
 
     def _store_all(self, pairs: Iterable[tuple[_Site, Value]]) -> None:
         for guard, group in _by_guard(pairs).items():
-            writes = [self._writer(site, self.b.splat(value, site.lanes)) for site, value in group]
+            writes = [self._apart(self._writer(site, self.b.splat(v, site.lanes))) for site, v in group]
             with self.b.when(guard):
                 _calling(writes)()
+
+    def _apart(self, access: Callable[[], T]) -> Callable[[], T]:
+        def fenced() -> T:
+            self.b.asm("", "~{memory}", [])
+            return access()
+
+        return fenced if self.backend.keeps_accesses_apart else access
 
     def _reader(self, site: _Site) -> Callable[[], Value]:
         b, element, mask = self.b, self.pointer.element, site.mask
@@ -176,9 +183,8 @@ class Access:
             type_ = element.vector(width)
             return lambda: shuffles.pick(b, [self.backend.load(type_, p, m, a) for (p, a), m in reads], picks)
         if self._gathers:
-            zero = b.const(element.vector(site.lanes), 0)
-            operands = (self._addresses(site), _or_all(site, self.backend), zero)
-            return lambda: b.intrinsic_effect("llvm.masked.gather", [zero.type], *operands)[0]
+            type_ = element.vector(site.lanes)
+            return partial(self.backend.gather, type_, self._addresses(site), _or_all(site, self.backend))
         return lambda: b.pack(self._load_all(self._lanes_of(site)))
 
     def _writer(self, site: _Site, value: Value) -> Callable[[], object]:
@@ -197,8 +203,7 @@ class Access:
                 [partial(self.backend.store, v, p, m, a, self.streaming) for v, (p, a), m in writes]
             )
         if self._gathers:
-            operands = (value, self._addresses(site), _or_all(site, self.backend))
-            return lambda: b.intrinsic_effect("llvm.masked.scatter", [], *operands)
+            return partial(self.backend.scatter, value, self._addresses(site), _or_all(site, self.backend))
         lanes = [b.extract(value, lane) for lane in range(site.lanes)]
         return lambda: self._store_all(zip(self._lanes_of(site), lanes, strict=True))
 

@@ -1,4 +1,4 @@
-// RUN: tolk-opt %s --target x86-64-v3 -p tile-to-llvm | tolk-opt - --target x86-64-v3 --emit llvm | filecheck %s
+// RUN: tolk-opt %s --target x86-64-v4 -p tile-to-llvm | tolk-opt - --target x86-64-v4 --emit llvm | filecheck %s
 
 kernel.program @main(%x: f32[n], %a: f32[4, 4]) {
   %y = kernel.alloc : f32[n]
@@ -11,7 +11,7 @@ kernel.program @main(%x: f32[n], %a: f32[4, 4]) {
 }
 
 // The plan stays, and launches one function for two that are the same.
-// CHECK:      kernel.target = "x86-64-v3"
+// CHECK:      kernel.target = "x86-64-v4"
 // CHECK:      kernel.launch @double(%x, %y)
 // CHECK-NEXT: kernel.launch @double(%y, %z)
 

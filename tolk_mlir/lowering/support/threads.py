@@ -21,7 +21,7 @@ RUN_STEP = "run_step"
 
 _LINE = 128
 """Words that different threads write are this far apart."""
-_BUSY, _WORKERS, _EPOCH = range(3)
+_BUSY, _WORKERS, _EPOCH, _LAST_USED = range(4)
 _KERNEL, _TASKS, _THREADS, _CHUNKS, _SCRATCH_BYTES, _SLOTS, _SCRATCH, _ERROR = range(16, 24)
 _DONE = 2 * _LINE
 _QUEUES = 3 * _LINE
@@ -149,11 +149,13 @@ def _run_step(b: Procedure) -> None:
     ):
         b.put(pool, field, value)
     b.store(b.const(I32, 0), done)
+    wakes = b.ne(b.get(step, Step.WAKES), 0) | (b.now() - b.get(pool, _LAST_USED) < _SPIN_NANOSECONDS)
 
     def deal(thread: Value) -> None:
         first, end = (b.binary("udiv", edge * chunks, threads) for edge in (thread, thread + 1))
         b.atomic("xchg", _queue(b, thread), epoch << 32 | end << 16 | first)
-        _wake(b, b.offset(_queue(b, thread), _EPOCH_HALF))
+        with b.when(wakes):
+            _wake(b, b.offset(_queue(b, thread), _EPOCH_HALF))
 
     def wait(finished: Value) -> tuple[Value, list[Value]]:
         finished = b.invoke("await_change", I32, done, finished)
@@ -162,4 +164,5 @@ def _run_step(b: Procedure) -> None:
     b.each(threads, deal)
     b.do("work", 0, epoch)
     b.repeat([b.const(I32, 0)], wait)
+    b.put(pool, _LAST_USED, b.now())
     b.atomic("xchg", busy, b.word(0))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import numpy as np
@@ -26,6 +27,8 @@ _BYTES_PER_SECOND = 60e9
 _LEAST_SECONDS_PER_THREAD = 3e-6
 _LEAST_SECONDS_PER_CHUNK = 2e-6
 _MOST_CHUNKS_PER_THREAD = 64
+_LEAST_SECONDS_TO_WAKE = 80e-6
+"""Waking a thread costs the caller up to 15 µs, and the thread arrives later still."""
 _LEAST_SECONDS_WITHOUT_GIL = 200e-6
 """Taking the GIL back from a busy thread costs 5 ms."""
 _ADDRESSABLE = 1 << 56
@@ -78,6 +81,7 @@ class LoadedProgram:
         program = self.program
         arrays = [*self._inputs, *program.results]
         shares = [min(useful_threads(step), threads) for step in plan.steps]
+        ahead = list(accumulate(map(_seconds, reversed(plan.steps))))[::-1]
         slots = _aligned(8 * (abi.FIRST_ARRAY_BASE + len(arrays)))
         scratch = slots + _aligned(8 * max((len(s.buffers) + len(s.sizes) for s in plan.steps), default=0))
         arena = scratch + max(
@@ -109,7 +113,7 @@ class LoadedProgram:
             flags = abi.DENSE | abi.WRITEABLE * (buffer.storage is Storage.UPDATED)
             return id(buffer.dtype.numpy), len(shape), words(shape), plan.nbytes[number], flags
 
-        def step_row(step: Step, share: int) -> tuple[int, ...]:
+        def step_row(step: Step, share: int, ahead: float) -> tuple[int, ...]:
             kernel = self._libraries[step.kernel][program.kernels[step.kernel].name]
             recipe = [
                 *(places[number] for number in step.buffers),
@@ -123,6 +127,7 @@ class LoadedProgram:
                 _aligned(step.scratch),
                 len(recipe),
                 words(recipe),
+                ahead > _LEAST_SECONDS_TO_WAKE,
             )
 
         fields = {
@@ -133,7 +138,7 @@ class LoadedProgram:
             Call.OUTPUT_COUNT: len(program.results),
             Call.ARRAYS: words([array_row(number) for number in arrays]),
             Call.STEP_COUNT: len(plan.steps),
-            Call.STEPS: words(list(map(step_row, plan.steps, shares))),
+            Call.STEPS: words(list(map(step_row, plan.steps, shares, ahead))),
             Call.WORKSPACE: arena + plan.arena,
             Call.SLOTS: slots,
             Call.SCRATCH: scratch,
