@@ -5,9 +5,9 @@
         module = ops.finish(x - ops.mean(x, -1, keepdims=True))
     tk.compile(module)(np.ones((3, 64), np.float32))
 
-Under `tk.jit` these functions take and return traced arrays. Every scalar operator of `algebra.operators` is here
-by its name: `ops.exp`, `ops.add`, `ops.lt`, and `ops.and_`, `ops.or_` and `ops.not_`. A front end imports from the
-submodules, whose functions always return a `Value`.
+Under `tk.jit` these functions take and return traced arrays. Every scalar operator of `algebra.operators` is
+here by its name: `ops.exp`, `ops.add`, `ops.lt`, and `ops.and_`, `ops.or_` and `ops.not_`. A front end
+imports from the submodules, whose functions always return a `Value`.
 """
 
 from __future__ import annotations
@@ -46,8 +46,8 @@ def public(function: Callable[..., Any], composite: bool = True) -> Callable[...
 _COMPOSITES = {
     values: "constant full iota cast bitcast broadcast_to materialize",
     elementwise: "isnan isinf isfinite signbit sign rsqrt logaddexp",
-    movement: "reshape flatten expand_dims squeeze permute moveaxis strided_slice flip reindex window diagonal "
-    "roll repeat tile pad concatenate stack triangle",
+    movement: "reshape flatten expand_dims squeeze permute moveaxis strided_slice flip reindex window "
+    "diagonal roll repeat tile pad concatenate stack triangle",
     indexing: "index updated gather take_along_axis",
     reductions: "reduce mean variance logsumexp argmax argmin scan sort topk",
     products: "contract einsum matmul",

@@ -23,7 +23,7 @@ LONGEST_PRODUCT = 4
 
 
 def widened(x: Operand) -> tuple[Value, DType]:
-    """`x` as a float of 32 bits or more, and the type to round the result to: a composite rounds only once."""
+    """`x` as a float of 32 bits or more, and the type that a composite rounds its result to."""
     value = lift(x)
     dtype = value.dtype if value.dtype.is_float else default_dtype(float)
     return lift(value, dtype.computed_as), dtype

@@ -53,7 +53,8 @@ def user_location() -> Location:
 
 
 def refuse(feature: str, detail: str) -> NoReturn:
-    raise_cause(Phase.IMPORT, Unsupported(feature, detail), user_location())
+    graph = ACTIVE.get()
+    raise_cause(Phase.IMPORT, Unsupported(feature, detail), (graph and graph.origin) or user_location())
 
 
 def identifier(text: str) -> str:

@@ -1,8 +1,8 @@
 """Reading and writing by NumPy's indexing rules.
 
-A key is split in two: slices and integers make a view, and index arrays then gather from that view. A write is
-traced back through the views to the tensor under them, so that it is one `tolk.insert` or `tolk.scatter` of that
-tensor, and costs only what is written.
+A key is split in two: slices and integers make a view, and index arrays then gather from that view. A write
+is traced back through the views to the tensor under them, so that it is one `tolk.insert` or `tolk.scatter`
+of that tensor, and costs only what is written.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def slice_range(extent: Index, part: slice) -> tuple[Index, Index, int]:
         raise ValueError("slice step cannot be zero")
 
     def at_least(value: Index, low: Index) -> Index:
-        # A bound that is itself symbolic, as in `pos : pos + 1`, is worth a requirement: it keeps the length plain.
+        # Bounds such as `at : at + 1` are worth a requirement, which keeps the length plain.
         if moving or graph.proves(value - low) or graph.proves(low - value):
             return value if graph.decide(value - low) else low
         return maximum(value, low)
@@ -206,7 +206,7 @@ def index(x: Operand, key: Any) -> Value:
 
 
 def updated(x: Operand, key: Any, updates: Operand, kind: str = "set") -> Value:
-    """A copy of `x` after `x[key] = updates`, or with a reduction as `kind`, after `np.add.at` or its like."""
+    """A copy of `x` after `x[key] = updates`, or if `kind` is a reduction, after its `ufunc.at`."""
     value = lift(x)
     return write(value, value, select(value.shape, key), updates, kind)
 
@@ -269,8 +269,8 @@ def write(base: Value, view: Value, selection: Selection, updates: Operand, kind
     between = list(_views(view, base))
     if all(isinstance(op, tolk.ReshapeOp | tolk.PermuteOp) for op in between):
         for op in between:
-            is_permute = isinstance(op, tolk.PermuteOp)
-            new = permute(new, inverse(op.order.data)) if is_permute else reshape(new, op.input_shape)  # type: ignore[attr-defined]
+            new = permute(new, inverse(op.order.data)) if isinstance(op, tolk.PermuteOp) else new
+            new = reshape(new, op.input_shape)
         return new
     inserted = _insert(base, position_in(view, base), new)
     return _scatter(base, view, selection, new, "set") if inserted is None else inserted

@@ -21,6 +21,7 @@ from tolk_mlir.ops.values import (
     emit,
     iota,
     lift,
+    listed,
     promoted,
     shape_of,
     where,
@@ -37,8 +38,7 @@ def axis_of(axis: Any, rank: int) -> int:
 def axes_of(axes: Axes, rank: int) -> tuple[int, ...]:
     if axes is None:
         return tuple(range(rank))
-    many = isinstance(axes, tuple | list | range) or getattr(axes, "ndim", 0)
-    return normalize_axis_tuple(tuple(map(as_integer, axes if many else [axes])), rank)
+    return normalize_axis_tuple(tuple(map(as_integer, listed(axes))), rank)
 
 
 def replaced(items: Sequence[Index], axis: int, *new: Index) -> Shape:
@@ -77,7 +77,7 @@ def flatten(x: Operand) -> Value:
 
 def expand_dims(x: Operand, axes: Axes) -> Value:
     value = lift(x)
-    rank = value.ndim + (len(axes) if isinstance(axes, tuple | list | range) else 1)
+    rank = value.ndim + len(listed(axes))
     added, extents = axes_of(axes, rank), iter(value.shape)
     return reshape(value, [ONE if axis in added else next(extents) for axis in range(rank)])
 

@@ -283,7 +283,7 @@ def scaled_dot_product_attention(
     scale: Operand = None,
     enable_gqa: bool = False,
 ) -> Value:
-    """A mask is bool, true where a key takes part, or is added to the scores. A row with no key gives zeros."""
+    """A mask is bool, true where a key takes part, or is added to the scores. A row with none gives 0."""
     q, k, v = lift(query), lift(key), lift(value)
     if dropout_p != 0:
         refuse("dropout", "scaled_dot_product_attention has no dropout: pass dropout_p=0")

@@ -122,7 +122,7 @@ def sort(x: Operand, axis: int = -1, descending: bool = False) -> tuple[Value, V
 def topk(
     input: Operand, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Value, Value]:
-    """The `k` greatest or least elements, in order, and their positions. Of equal ones the first come first."""
+    """The `k` greatest or least elements, in order, and their positions. Ties keep their order."""
     value, graph = lift(input), current()
     axis, wanted = axis_of(dim, value.ndim), graph.extent(k)
     for room in (wanted, value.shape[axis] - wanted):

@@ -1,8 +1,8 @@
 """Graph values, and the rules that every elementwise op shares: promotion and broadcasting.
 
-Tensors promote as in NumPy. A Python number takes the type of the tensors that it meets, unless it is of a higher
-kind; then, or alone, it has DEFAULT_FLOAT or DEFAULT_INT. An operator that takes only floats converts integers to
-DEFAULT_FLOAT.
+Tensors promote as in NumPy. A Python number takes the type of the tensors that it meets, unless it is of a
+higher kind; then, or alone, it has DEFAULT_FLOAT or DEFAULT_INT. An operator that takes only floats converts
+integers to DEFAULT_FLOAT.
 """
 
 from __future__ import annotations
@@ -25,10 +25,10 @@ from tolk_mlir.dialects.syntax import SyntaxOp
 from tolk_mlir.ops.graph import current, refuse
 
 Operand = Any
-"""A `Value`, a number, a list, an array, an `Index`, or an object of the front end that is building the graph."""
+"""A `Value`, a number, a list, an array, an `Index`, or an object of the front end at work."""
 Sizes = Any
 """A size or a sequence of them, each an integer, a symbol's name or an `Index`."""
-DTypeLike = DType | npt.DTypeLike
+DTypeLike = DType | npt.DTypeLike | None
 
 
 def _forward(name: str) -> Callable[[Value, Operand], Value]:
@@ -93,14 +93,19 @@ def emit(
 
 def dtype_of(dtype: DTypeLike) -> DType:
     try:
-        return DType.of(dtype)
+        return DType.of(np.float64 if dtype is None else dtype)
     except KeyError:
         refuse("dtype", f"the dtype {dtype} is not supported: use bool, an integer type or a real float type")
 
 
+def listed(items: Any) -> list[Any]:
+    """One item, or each of a sequence."""
+    rank: int = getattr(items, "ndim", 0)
+    return list(items) if rank or isinstance(items, tuple | list | range) else [items]
+
+
 def shape_of(sizes: Sizes) -> Shape:
-    many = isinstance(sizes, tuple | list | range) or getattr(sizes, "ndim", 0)
-    return tuple(map(current().extent, sizes if many else [sizes]))
+    return tuple(map(current().extent, listed(sizes)))
 
 
 def checked_shape(sizes: Sizes) -> Shape:
@@ -210,7 +215,7 @@ def conform(x: Value, shape: Shape) -> Value:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     graph = current()
-    result = list(max(shapes, key=len, default=()))
+    result = list(max([(), *shapes], key=lambda shape: len(shape)))
     for shape in shapes:
         for axis in range(-len(shape), 0):
             known, extent = result[axis], shape[axis]

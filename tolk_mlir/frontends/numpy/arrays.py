@@ -1,8 +1,8 @@
 """How the caller's arrays become arguments of the graph.
 
-A dense array is an argument as it is, and so is any other that the runtime will copy. A transposed dense array is
-passed as its base, and permuted in the graph. Arrays that share memory, when one of them is written to, are passed
-as the one stretch of memory that holds them all, and each is a view of that.
+A dense array is an argument as it is, and so is any other that the runtime will copy. A transposed dense
+array is passed as its base, and permuted in the graph. Arrays that share memory, when one of them is written
+to, are passed as the one stretch of memory that holds them all, and each is a view of that.
 """
 
 from __future__ import annotations
@@ -90,11 +90,12 @@ class Arrays:
         self, trace: Trace, nodes: Sequence[Node], dynamic: Mapping[Node, Mapping[int, str]]
     ) -> None:
         self.trace, self.nodes, self.sources = trace, nodes, list[Source]()
-        self.variables, self.items = zip(*map(self._on_host, nodes), strict=True) if nodes else ((), ())
+        self.variables = [self._on_host(node) for node in nodes]
+        self.items = [trace.recipe.evaluate(variable) for variable in self.variables]
         self.shapes = [self._checked_shape(n, dynamic.get(node, {})) for n, node in enumerate(nodes)]
 
-    def _on_host(self, node: Node) -> tuple[str, Any]:
-        """The array as NumPy's, unless it is on a device."""
+    def _on_host(self, node: Node) -> str:
+        """The variable that holds the array as NumPy's, unless it is on a device."""
         recipe, item, variable = self.trace.recipe, node.item, node.variable
         if isinstance(item, np.ndarray) and type(item) not in (np.ndarray, np.memmap):
             refuse("subclass", f"{node.label} is a {type(item).__name__}: pass np.asarray of it")
@@ -105,7 +106,7 @@ class Arrays:
             recipe.check_value(recipe.bind(f"{variable}.__dlpack_device__()"), item.__dlpack_device__())
             if item.__dlpack_device__()[0] == HOST:
                 variable = recipe.bind(f"np.from_dlpack({variable})")
-        return variable, recipe.evaluate(variable)
+        return variable
 
     def _checked_shape(self, number: int, symbols: Mapping[int, str]) -> tuple[Index, ...]:
         trace, recipe = self.trace, self.trace.recipe

@@ -1,112 +1,52 @@
 """Finds everything that a call can name, so that none of it is frozen unnoticed.
 
-The search starts from the arguments and the function, and follows containers, closures, globals, defaults and the
-attributes that some function on the way mentions. Each array found is replaced by a tracer, in copies of whatever
-leads to it, so the caller's objects never hold one. Everything else gets a check in the recipe. An array that only
-a class leads to cannot be replaced: it becomes a constant, and its contents are checked.
+The search starts from the arguments and the function, and follows containers, closures, globals, defaults and
+the attributes that some function on the way mentions. Each array found is replaced by a tracer, in copies of
+whatever leads to it, so the caller's objects never hold one. Everything else gets a check in the recipe. An
+array that only a class leads to cannot be replaced: it becomes a constant, and its contents are checked.
 """
 
 from __future__ import annotations
 
 import copy
-import dataclasses
-import dis
-import keyword
-import sys
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from types import (
     CellType,
-    CodeType,
     FunctionType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
-    SimpleNamespace,
 )
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tolk_mlir.frontends.numpy.recipe import Recipe
-
-ORIGINAL = "_tolk_function"
-"""The attribute of a jitted function that holds the function it was made from."""
-_LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes", "tolk_mlir"}
-_ATOMS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype)
-_TALLIES = (
-    ["LOAD_CONST", "+="],
-    ["LOAD_CONST", "COPY", "COPY", "BINARY_SUBSCR", "LOAD_CONST", "+="],
-    ["append"],
+from tolk_mlir.frontends.numpy.bytecode import names_in
+from tolk_mlir.frontends.numpy.dispatch import traced_in
+from tolk_mlir.frontends.numpy.objects import (
+    ABSENT,
+    ATOMS,
+    ORIGINAL,
+    Edge,
+    assign,
+    attributes,
+    fetch,
+    is_array,
+    is_name,
+    is_opaque,
+    is_plain,
+    is_record,
+    is_users,
+    parts_of,
+    remade,
 )
-"""What follows the load of a name in `calls += 1`, `calls[0] += 1` and `calls.append(...)`."""
-_ABSENT = object()
+from tolk_mlir.frontends.numpy.recipe import Recipe
+from tolk_mlir.frontends.numpy.stand_ins import STAND_INS
 
-
-class Names(NamedTuple):
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    read: frozenset[str]
-    """Those of either kind, and of the closure, that are used for more than keeping a tally."""
-
-
-@lru_cache(1024)
-def names_in(code: CodeType) -> Names:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    words = [
-        step.argrepr
-        if step.opname == "BINARY_OP"
-        else step.argval
-        if step.argval == "append"
-        else step.opname
-        for step in steps
-    ]
-    strings = {item for item in code.co_consts if isinstance(item, str)}
-    found = Names(
-        frozenset(
-            step.argval for step in steps if step.opname.endswith("_GLOBAL") or step.opname == "LOAD_NAME"
-        ),
-        frozenset(code.co_names) | strings,
-        frozenset(
-            step.argval
-            for n, step in enumerate(steps, 1)
-            if step.opname.startswith("LOAD_")
-            and step.opname != "LOAD_CLOSURE"
-            and isinstance(step.argval, str)
-            if not any(words[n : n + len(tally)] == tally for tally in _TALLIES)
-        ),
-    )
-    inner = [names_in(item) for item in code.co_consts if isinstance(item, CodeType)]
-    return Names(*(frozenset().union(*parts) for parts in zip(found, *inner, strict=True)))
-
-
-def is_array(item: Any) -> bool:
-    return isinstance(item, np.ndarray) or (
-        hasattr(type(item), "__dlpack__") and not isinstance(item, np.generic)
-    )
-
-
-def is_record(item: Any) -> bool:
-    return type(item) is SimpleNamespace or (dataclasses.is_dataclass(item) and not isinstance(item, type))
-
-
-def _is_users(module: Any) -> bool:
-    """A user's file may share the name of a standard module, but not its place."""
-    if not isinstance(module, str) or module.partition(".")[0] not in _LIBRARIES:
-        return True
-    file = getattr(sys.modules.get(module), "__file__", None)
-    standard = module.partition(".")[0] in sys.stdlib_module_names
-    return bool(standard and file and not file.startswith(sys.base_prefix))
-
-
-class Edge(NamedTuple):
-    kind: str
-    """`item`, `attribute`, `global`, `cell`, or `part` for one that cannot be assigned to."""
-    key: Any
-    python: str
-    """The expression for the target, which for the first four kinds can be assigned to."""
+_CONSTRUCTORS = ("__init__", "__post_init__")
 
 
 @dataclass(eq=False)
@@ -122,35 +62,47 @@ class Node:
     pinned: bool = False
     """Whether some code will reach it without passing through a copy."""
     replaced: bool = False
-    stand_in: Any = _ABSENT
+    stand_in: Any = ABSENT
 
 
 class Capture:
-    def __init__(self, recipe: Recipe, function: Callable[..., Any], labels: list[str]) -> None:
+    def __init__(
+        self, recipe: Recipe, function: Callable[..., Any], labels: list[str], dynamic: bool
+    ) -> None:
         self.recipe, self.nodes = recipe, list[Node]()
-        self._shared: dict[int, Node] = {}
+        self._shared: dict[Any, Node] = {}
         self._attributes: set[str] = set()
         self._read: set[str] = set()
+        self._generators: list[Any] = []
+        self._named: set[int] = set()
+        """The classes that the function may make instances of."""
         self._copies: dict[int, Any] = {}
-        self._labels = labels
+        self._labels, self._dynamic = labels, dynamic
         self.args = self._add(recipe.evaluate("args"), "args", "args", "args", True)
         self.kwargs = self._add(recipe.evaluate("kwargs"), "kwargs", "kwargs", "kwargs", True)
         self.function = self._add(function, recipe.constant(function), "function", "function", False)
         known = None
-        while known != (known := (len(self.nodes), len(self._attributes), len(self._read))):
+        while known != (known := (len(self.nodes), len(self._attributes), len(self._read), len(self._named))):
             # The list grows meanwhile, and a function found late can name attributes of what was found early.
             for node in self.nodes:
                 self._expand(node)
-        waiting = [node for node in self.nodes if isinstance(node.item, type) or _is_opaque(node.item)]
+        waiting = [node for node in self.nodes if is_opaque(node.item)]
         while waiting:
             if not (node := waiting.pop()).pinned:
                 node.pinned = True
                 waiting += node.edges.values()
+        for node in self.nodes:
+            if id(node.item) in STAND_INS:
+                self.replace(node, STAND_INS[id(node.item)])
+            elif node.is_argument and (isinstance(node.item, list | dict) or is_record(node.item)):
+                # In a copy, what the function assigns can be seen, and done again at each call.
+                self.replace(node, ABSENT)
+        self._share_globals()
 
     def _add(self, item: Any, variable: str, path: str, label: str, is_argument: bool) -> Node:
         node, recipe = Node(item, variable, path, label, is_argument), self.recipe
         self.nodes.append(node)
-        if isinstance(item, _ATOMS) or is_array(item):
+        if isinstance(item, ATOMS) or is_array(item):
             return node
         if not isinstance(item, tuple):
             self._shared[id(item)] = node
@@ -163,15 +115,14 @@ class Capture:
                 )
             elif not is_record(item):
                 recipe.check(f"len({variable}) == {len(item)}")
-            if not is_argument and not is_record(item) and _is_plain(item):
+            if not is_argument and not is_record(item) and is_plain(item):
                 values = f"list({variable}.values())" if isinstance(item, dict) else f"list({variable})"
                 recipe.check(f"same({values}, {recipe.constant(recipe.evaluate(values))})")
         elif isinstance(item, set | bytearray):
             recipe.check_value(variable, copy.copy(item))
-        elif isinstance(item, np.random.Generator | np.random.RandomState):
-            # Drawing from it changes it, so that each call is traced anew and draws again.
-            state = f"repr({variable}.__reduce__()[1:]), repr(getattr({variable}, 'bit_generator', {variable}).__getstate__())"
-            recipe.check(f"({state}) == {recipe.constant(recipe.evaluate(state))}")
+        elif type(item).__module__.startswith("numpy.random") and hasattr(item, "normal"):
+            self._generators.append(item)
+            recipe.check_value(variable, item)
         elif is_argument and isinstance(item, FunctionType):
             # A lambda written at the call is a new object each time.
             recipe.check(f"{variable}.__code__ is {recipe.constant(item.__code__)}")
@@ -184,11 +135,14 @@ class Capture:
 
     def _expand(self, node: Node) -> None:
         for edge, item in self._edges(node):
+            if isinstance(item, type) and (edge.kind != "part" or id(node.item) in self._named):
+                self._named.add(id(item))
             if edge in node.edges or self._is_tally(edge, node, item):
                 continue
             variable = self.recipe.bind(edge.python, item)
-            if id(item) in self._shared:
-                child = self._shared[id(item)]
+            # Functions that share a variable must see one stand-in for it.
+            place = _place(node.item, edge)
+            if (child := self._shared.get(id(item)) or self._shared.get(place)) is not None:
                 self.recipe.check(f"{variable} is {child.variable}")
             else:
                 name = node.item.__code__.co_freevars[edge.key] if edge.kind == "cell" else edge.key
@@ -205,7 +159,7 @@ class Capture:
                 child = self._add(
                     item, variable, path, label, node.is_argument and in_tree and edge.kind != "part"
                 )
-            node.edges[edge] = child
+            node.edges[edge] = self._shared[place] = child
             child.parents.append(node)
 
     def _is_tally(self, edge: Edge, node: Node, item: Any) -> bool:
@@ -213,39 +167,44 @@ class Capture:
         name = node.item.__code__.co_freevars[edge.key] if edge.kind == "cell" else edge.key
         if edge.kind not in ("cell", "global", "attribute") or name in self._read or is_record(node.item):
             return False
-        return name in self._attributes and (isinstance(item, int) or _is_plain(item))
+        return name in self._attributes and (isinstance(item, int) or is_plain(item))
 
     def _edges(self, node: Node) -> Iterator[tuple[Edge, Any]]:
         item, variable = node.item, node.variable
-        if isinstance(item, _ATOMS) or is_array(item):
+        if isinstance(item, ATOMS) or is_array(item):
             return
         if isinstance(item, tuple | list | deque | dict):
-            if not node.edges and (node.is_argument or not _is_plain(item)):
+            if not node.edges and (node.is_argument or not is_plain(item)):
                 for key in item if isinstance(item, dict) else range(len(item)):
                     text = key if type(key) is int else self.recipe.constant(key)
                     yield Edge("item", key, f"{variable}[{text}]"), item[key]
         elif isinstance(item, FunctionType) and ORIGINAL not in vars(item):
-            if not node.edges and _is_users(item.__globals__.get("__name__")):
+            if is_users(item.__globals__.get("__name__")):
                 yield from self._function_edges(item, variable)
-        elif parts := _parts(item):
+        elif parts := parts_of(item):
             yield from ((Edge("part", name, f"{variable}.{name}"), getattr(item, name)) for name in parts)
         elif isinstance(item, type | ModuleType):
-            if _is_users(item.__module__ if isinstance(item, type) else item.__name__):
+            if is_users(item.__module__ if isinstance(item, type) else item.__name__):
                 for name, value in list(vars(item).items()):
                     special = (
                         isinstance(item, type) and name.startswith("__") and isinstance(value, FunctionType)
                     )
-                    if special or (name in self._attributes and _is_name(name)):
+                    special &= name not in _CONSTRUCTORS or id(item) in self._named
+                    if special or (name in self._attributes and is_name(name)):
                         yield Edge("attribute", name, f"{variable}.__dict__[{name!r}]"), value
                 for number, base in enumerate(item.__bases__ if isinstance(item, type) else ()):
-                    if _is_users(base.__module__):
+                    if is_users(base.__module__):
                         yield Edge("part", number, f"{variable}.__bases__[{number}]"), base
+            elif isinstance(item, ModuleType):
+                for name in sorted(self._attributes):
+                    if id(value := vars(item).get(name)) in STAND_INS:
+                        yield Edge("attribute", name, f"{variable}.{name}"), value
         else:
             everything = is_record(item) or not self._attributes.isdisjoint(("vars", "__dict__", "getattr"))
             for name, value in attributes(item).items():
                 if everything or name in self._attributes:
                     yield Edge("attribute", name, f"{variable}.{name}"), value
-        if not isinstance(item, type) and _is_users(type(item).__module__):
+        if not isinstance(item, type) and is_users(type(item).__module__):
             yield Edge("part", "__class__", f"type({variable})"), type(item)
 
     def _function_edges(self, function: FunctionType, variable: str) -> Iterator[tuple[Edge, Any]]:
@@ -254,6 +213,8 @@ class Capture:
         self._read |= names.read
         for name in sorted(names.globals & function.__globals__.keys()):
             yield Edge("global", name, f"{space}[{name!r}]"), function.__globals__[name]
+        if self._dynamic and "len" in names.globals and "len" not in function.__globals__:
+            yield Edge("global", "len", "len"), len
         for number, cell in enumerate(function.__closure__ or ()):
             if cell != CellType():
                 yield (
@@ -264,28 +225,45 @@ class Capture:
             if getattr(function, name):
                 yield Edge("attribute", name, f"{variable}.{name}"), getattr(function, name)
 
+    def random_state(self) -> bytes:
+        """Changes if the function draws from a generator that it names, or from NumPy's global one."""
+        return pickle.dumps(
+            [*self._generators, np.random.get_state() if "random" in self._attributes else None]
+        )
+
     def replace(self, node: Node, stand_in: Any) -> None:
         """Have the function see `stand_in` for this array or number."""
         node.stand_in, waiting = stand_in, [node]
         while waiting:
-            if not (node := waiting.pop()).replaced:
+            if not (node := waiting.pop()).replaced and not is_opaque(node.item):
                 node.replaced = True
                 waiting += node.parents
+
+    def _share_globals(self) -> None:
+        """Where a function assigns to a global, all the functions of its module must share one copy."""
+        functions = [node for node in self.nodes if any(edge.kind == "global" for edge in node.edges)]
+        assigned = {id(node.item.__globals__) for node in functions if names_in(node.item.__code__).stored}
+        for node in functions:
+            if id(space := node.item.__globals__) in assigned and not any(
+                f.pinned for f in functions if f.item.__globals__ is space
+            ):
+                self._copies.setdefault(id(space), dict(space))
+                self.replace(node, ABSENT)
 
     def build(self, node: Node) -> Any:
         """The object as the traced function is to see it."""
         item = node.item
-        if node.stand_in is not _ABSENT or not node.replaced:
-            return item if node.stand_in is _ABSENT else node.stand_in
-        if isinstance(item, tuple) or _parts(item):
-            node.stand_in = _remade(
+        if node.stand_in is not ABSENT or not node.replaced:
+            return item if node.stand_in is ABSENT else node.stand_in
+        if isinstance(item, tuple) or parts_of(item):
+            node.stand_in = remade(
                 item, [self.build(child) for edge, child in node.edges.items() if edge.key != "__class__"]
             )
             return node.stand_in
         node.stand_in = clone = self._clone(node)
         for edge, child in node.edges.items():
             if child.replaced:
-                _assign(clone, edge, self.build(child))
+                assign(clone, edge, self.build(child))
         return clone
 
     def _clone(self, node: Node) -> Any:
@@ -296,9 +274,11 @@ class Capture:
             return module
         if not isinstance(item, FunctionType):
             return copy.copy(item)
-        space = item.__globals__
-        if any(edge.kind == "global" and child.replaced for edge, child in node.edges.items()):
-            space = self._copies.setdefault(id(space), dict(space))
+        space = self._copies.get(id(item.__globals__), item.__globals__)
+        if space is item.__globals__ and any(
+            e.kind == "global" and child.replaced for e, child in node.edges.items()
+        ):
+            space = self._copies[id(space)] = dict(space)
         cells = list(item.__closure__ or ())
         for edge, child in node.edges.items():
             if edge.kind == "cell" and child.replaced:
@@ -309,110 +289,52 @@ class Capture:
         return function
 
     def changes(self) -> Iterator[tuple[Node, str, Any]]:
-        """What the function stored in the copies: each as the copied node, the place as Python, and the value."""
+        """What was stored in a copy, or is traced and was stored anywhere: the holder, place and value."""
         for node in self.nodes:
+            old, new = node.item, node.stand_in if node.replaced else node.item
             if (
-                node.stand_in is _ABSENT
-                or node is self.kwargs
-                or not node.edges
-                or isinstance(node.item, tuple)
+                node is self.kwargs
+                or isinstance(old, (tuple, type, *ATOMS))
+                or is_array(old)
+                or id(old) in STAND_INS
             ):
                 continue
-            old, new, variable = node.item, node.stand_in, node.variable
-            seen = {(e.kind, e.key): self.build(child) for e, child in node.edges.items()}
-            if isinstance(old, list) and len(new) != len(old):
-                yield node, f"{variable}[:]", list(new)
+            seen = {(edge.kind, edge.key): self.build(child) for edge, child in node.edges.items()}
+            if isinstance(old, list) and (
+                len(new) != len(old) or (not node.edges and any(map(is_traced, new)))
+            ):
+                yield node, f"{node.variable}[:]", list(new)
                 continue
-            for edge in self._places(node):
-                before = seen[edge.kind, edge.key] if (edge.kind, edge.key) in seen else _fetch(old, edge)
-                if (after := _fetch(new, edge)) is not before and after is not _ABSENT:
+            for edge in self._places(node, new):
+                after = fetch(new, edge)
+                if after is seen.get((edge.kind, edge.key), ABSENT) or after is ABSENT:
+                    continue
+                if is_traced(after) or after is not fetch(old, edge):
                     yield node, edge.python, after
 
-    def _places(self, node: Node) -> Iterator[Edge]:
-        """Everywhere in a copy that the function may have assigned to."""
-        new, variable = node.stand_in, node.variable
-        if isinstance(new, FunctionType) and ORIGINAL not in vars(node.item):
+    def _places(self, node: Node, new: Any) -> Iterator[Edge]:
+        """Everywhere in an object that the function may have assigned to."""
+        variable = node.variable
+        if parts_of(node.item):
+            return
+        if isinstance(new, FunctionType):
             yield from (edge for edge in node.edges if edge.kind == "cell")
-            if new.__globals__ is not node.item.__globals__:
-                for name in names_in(new.__code__).globals:
-                    yield Edge("global", name, f"{variable}.__globals__[{name!r}]")
+            for name in sorted(names_in(new.__code__).stored):
+                yield Edge("global", name, f"{variable}.__globals__[{name!r}]")
         elif isinstance(new, list | deque | dict):
             for key in new if isinstance(new, dict) else range(len(new)):
-                yield Edge("item", key, f"{variable}[{self.recipe.constant(key)}]")
-        elif not _parts(node.item):
-            yield from (Edge("attribute", name, f"{variable}.{name}") for name in attributes(new))
+                if node.replaced or is_traced(new[key]):
+                    yield Edge("item", key, f"{variable}[{self.recipe.constant(key)}]")
+        else:
+            for name in sorted(self._attributes & attributes(new).keys()):
+                yield Edge("attribute", name, f"{variable}.{name}")
 
 
-def _is_name(name: Any) -> bool:
-    return (
-        isinstance(name, str)
-        and name.isidentifier()
-        and not name.startswith("__")
-        and not keyword.iskeyword(name)
-    )
-
-
-def _is_plain(item: Any) -> bool:
-    """A container of nothing but numbers and text, or tuples of them."""
-    if not isinstance(item, tuple | list | deque | dict):
-        return False
-    values = item.values() if isinstance(item, dict) else item
-    return all(isinstance(value, _ATOMS) or (type(value) is tuple and _is_plain(value)) for value in values)
-
-
-def _is_opaque(item: Any) -> bool:
-    """A wrapper that cannot be made again around another function."""
-    return _parts(item) == ("__wrapped__",)
-
-
-def _parts(item: Any) -> tuple[str, ...]:
-    if isinstance(item, FunctionType):
-        return (ORIGINAL,) if ORIGINAL in vars(item) else ()
-    if isinstance(item, MethodType):
-        return "__func__", "__self__"
-    if isinstance(item, partial):
-        return "func", "args", "keywords"
-    if isinstance(item, property):
-        return ("fget",)
-    wraps = isinstance(item, staticmethod | classmethod) or type(item).__module__ == "functools"
-    return ("__wrapped__",) if wraps and hasattr(item, "__wrapped__") else ()
-
-
-def _remade(item: Any, parts: list[Any]) -> Any:
-    if isinstance(item, tuple):
-        return remade_tuple(type(item), parts)
-    if isinstance(item, partial):
-        return partial(parts[0], *parts[1], **parts[2])
-    return MethodType(*parts) if isinstance(item, MethodType) else parts[0]
-
-
-def remade_tuple(kind: Any, items: list[Any]) -> Any:
-    return kind._make(items) if hasattr(kind, "_make") else kind(items)
-
-
-def attributes(item: Any) -> dict[str, Any]:
-    """What an instance itself holds, in its dict or in slots."""
-    slots = (
-        n for kind in type(item).__mro__ for n, v in vars(kind).items() if type(v) is MemberDescriptorType
-    )
-    held = {name: getattr(item, name, _ABSENT) for name in slots if _is_users(type(item).__module__)}
-    held |= getattr(item, "__dict__", {})
-    return {name: value for name, value in held.items() if value is not _ABSENT and _is_name(name)}
-
-
-def _fetch(owner: Any, edge: Edge) -> Any:
+def _place(holder: Any, edge: Edge) -> tuple[int, Any]:
     if edge.kind == "cell":
-        return owner.__closure__[edge.key].cell_contents
-    if edge.kind == "attribute":
-        return getattr(owner, edge.key, _ABSENT)
-    holder = owner.__globals__ if edge.kind == "global" else owner
-    return holder.get(edge.key, _ABSENT) if isinstance(holder, dict) else holder[edge.key]
+        return id(holder.__closure__[edge.key]), None
+    return id(holder.__globals__ if edge.kind == "global" else holder), (edge.kind, edge.key)
 
 
-def _assign(owner: Any, edge: Edge, value: Any) -> None:
-    if edge.kind == "cell":
-        owner.__closure__[edge.key].cell_contents = value
-    elif edge.kind == "attribute":
-        object.__setattr__(owner, edge.key, value)
-    else:
-        (owner.__globals__ if edge.kind == "global" else owner)[edge.key] = value
+def is_traced(item: Any) -> bool:
+    return next(traced_in(item), None) is not None

@@ -74,8 +74,8 @@ def arange(
     kind = dtype_of(dtype or np.result_type(np.intp, *(np.asarray(_example(bound)) for bound in bounds)))
     if all(isinstance(bound, int | np.integer) for bound in bounds) and not kind.is_float:
         stride, span = int(step), trace.extent(stop - start if step > 0 else start - stop)
-        first = start.as_size() if type(start) is Number else Index.of(start)
-        return lift(iota(ceil_div(maximum(span, 0), abs(stride)), first + coordinates(1)[0] * stride), kind)
+        origin = start.as_size() if type(start) is Number else Index.of(start)
+        return lift(iota(ceil_div(maximum(span, 0), abs(stride)), origin + coordinates(1)[0] * stride), kind)
     if start.__class__ is step.__class__ is int and isinstance(stop, int):
         return lift(arange(start, stop, step), kind)
     # As NumPy does it: from the first two elements, rounded to the type.
@@ -142,8 +142,8 @@ def array(
     kind = dtype_of(dtype or source.dtype)
     if order in ("C", "F") and not copy and source.ndim:
         # These keep the array only if it is dense, which is the question that ravel asks.
-        turn = (lambda x: x.T) if order == "F" else (lambda x: x)
-        source = turn(turn(source).view_by(lambda value: value, kind="ravel"))
+        source = (source.T if order == "F" else source).view_by(lambda value: value, kind="ravel")
+        source = source.T if order == "F" else source
         source.ordered = order == "C"
     if copy or source.is_scalar or kind is not source.value.dtype:
         source = Tracer(lift(source, kind), ordered=order == "C" or (order != "F" and source.ordered))

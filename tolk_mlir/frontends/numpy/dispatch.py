@@ -1,7 +1,7 @@
 """The table of the NumPy functions that can be traced, and the way a call reaches one of them.
 
-A handler takes NumPy's own arguments, but for `out`, which is dealt with here. The graph values that it returns
-become new arrays, and NumPy scalars if they have no dimensions.
+A handler takes NumPy's own arguments, but for `out`, which is dealt with here. The graph values that it
+returns become new arrays, and NumPy scalars if they have no dimensions.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from tolk_mlir.frontends.numpy.trace import Traced, active
-from tolk_mlir.ops.graph import refuse
+from tolk_mlir.ops.graph import refuse, user_location
 from tolk_mlir.ops.values import Value
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -53,8 +53,10 @@ def _call(key: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     trace = active()
     if key not in FUNCTIONS:
         unsupported(name, (args, kwargs))
+    while key in (np.zeros, np.empty) and trace.peeked and trace.peeked[-1][1] == user_location():
+        trace.peeked.pop()
     handler, signature = FUNCTIONS[key]
-    given = {word: item for word, item in kwargs.items() if item is not np._NoValue}  # type: ignore[attr-defined]
+    given = {word: item for word, item in kwargs.items() if item is not np._NoValue}
     out = None if isinstance(key, str) else given.pop("out", None)
     try:
         bound = signature.bind(*args, **given)

@@ -12,12 +12,12 @@ import numpy as np
 
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.frontends.numpy.dispatch import implements, unsupported
-from tolk_mlir.frontends.numpy.shapes import listed, ravel
+from tolk_mlir.frontends.numpy.shapes import moveaxis, ravel
 from tolk_mlir.frontends.numpy.trace import active
 from tolk_mlir.frontends.numpy.tracer import Tracer, traced
 from tolk_mlir.ops import elementwise, movement, products, reductions
 from tolk_mlir.ops.movement import axes_of
-from tolk_mlir.ops.values import Value, apply, dtype_of, lift
+from tolk_mlir.ops.values import Value, apply, dtype_of, lift, listed
 
 
 @implements(np.einsum)
@@ -80,7 +80,9 @@ implements(np.inner)(lambda a, b: _over(a, b, -1))
 implements(np.vdot)(lambda a, b: _over(ravel(traced(a)), ravel(traced(b)), -1))
 implements(np.outer, np.linalg.outer)(lambda a, b, out=None: ravel(traced(a))[:, None] * ravel(traced(b)))
 implements(np.linalg.matmul)(lambda x1, x2: np.matmul(x1, x2))
-implements(np.linalg.vecdot)(lambda x1, x2, axis=-1: np.vecdot(x1, x2, axis=axis))
+implements(np.linalg.vecdot)(
+    lambda x1, x2, axis=-1: np.vecdot(moveaxis(traced(x1), axis, -1), moveaxis(traced(x2), axis, -1))
+)
 implements(np.linalg.tensordot)(lambda x1, x2, axes=2: tensordot(x1, x2, axes))
 implements(np.linalg.multi_dot)(lambda arrays: reduce(lambda a, b: _over(a, b, -2), arrays))
 implements(np.linalg.trace)(lambda x, offset=0, dtype=None: np.trace(x, offset, -2, -1, dtype))
@@ -110,7 +112,7 @@ def matrix_power(a: Tracer, n: int) -> Any:
 def kron(a: Any, b: Any) -> Value:
     left, right = traced(a), traced(b)
     rank = max(left.ndim, right.ndim)
-    left, right = (np.array(item, ndmin=rank, like=item) for item in (left, right))
+    left, right = (item[(*[None] * (rank - item.ndim), ...)] for item in (left, right))
     blocks = np.expand_dims(left, tuple(range(1, 2 * rank, 2))) * np.expand_dims(
         right, tuple(range(0, 2 * rank, 2))
     )
@@ -119,11 +121,11 @@ def kron(a: Any, b: Any) -> Value:
 
 @implements(np.cross, np.linalg.cross)
 def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
-    left, right = (np.moveaxis(traced(item), axis, -1) for item in (a, b))
+    left, right = (moveaxis(traced(item), axis, -1) for item in (a, b))
     if left.shape[-1] != 3 or right.shape[-1] != 3:
         raise ValueError("incompatible dimensions for cross product (dimension must be 3)")
     turned = np.roll(left, -1, -1) * np.roll(right, 1, -1) - np.roll(left, 1, -1) * np.roll(right, -1, -1)
-    return np.moveaxis(turned, -1, axis)
+    return moveaxis(traced(turned), -1, axis)
 
 
 @implements(np.correlate)

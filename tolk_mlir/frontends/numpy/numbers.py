@@ -1,8 +1,8 @@
 """Scalars that may differ from call to call: number arguments, and dynamic sizes.
 
-Arithmetic on them is done by Python itself, again at each call, so it keeps Python's exact meaning. One that meets
-an array becomes an input of the program. One that Python needs the value of, as `range` does, is fixed, and another
-value then traces anew. A branch fixes only the way that it went.
+Arithmetic on them is done by Python itself, again at each call, so it keeps Python's exact meaning. One that
+meets an array becomes an input of the program. One that Python needs the value of, as `range` does, is fixed,
+and another value then traces anew. A branch fixes only the way that it went.
 """
 
 from __future__ import annotations
@@ -35,14 +35,14 @@ class Number(Traced):
     def __init__(
         self, trace: Trace, variable: str, example: Any, label: str, varies: bool, dynamic: bool = False
     ) -> None:
-        self.trace, self.variable, self.example, self.label = trace, variable, example, label
+        self.graph, self.variable, self.example, self.label = trace, variable, example, label
         self.varies = varies
         """Whether it has been seen to change."""
         self.dynamic = dynamic
         """Whether it depends on a dynamic size."""
         self._index: Index | None = None
-        self._compared: Index | None = None
-        """For a comparison of sizes, their difference."""
+        self._compared: tuple[Index, ...] = ()
+        """For a comparison of sizes, the differences whose signs decide it."""
         self._inputs: dict[DType, Value] = {}
 
     @property  # type: ignore[misc]
@@ -62,21 +62,21 @@ class Number(Traced):
     def _expression(self) -> Index:
         if self._index is None:
             value = operator.index(self.example)
-            self._index = self.trace.add_parameter(self.label, self.variable, value, self.varies)
+            self._index = self.graph.add_parameter(self.label, self.variable, value, self.varies)
         return self._index
 
     def as_size(self) -> Index:
-        return self.trace.settled(self._expression())
+        return self.graph.settled(self._expression())
 
     def as_value(self, dtype: DType | None) -> Value:
-        if self.trace is not active():
+        if self.graph is not active():
             refuse("escape", "this number was traced by an earlier call: return it from the jitted function")
-        if self._index is not None and self._index.variables <= self.trace.dynamic:
+        if self._index is not None and self._index.variables <= self.graph.dynamic:
             fits = (
                 not dtype
                 or not dtype.is_integer
                 or dtype is DType.I64
-                or dtype.lowest <= self <= dtype.highest
+                or compute(operator.le, compute(abs, self), dtype.highest)
             )
             if fits:
                 return iota((), self._index)
@@ -84,11 +84,11 @@ class Number(Traced):
         dtype = dtype_of(kind) if issubclass(kind, np.generic) else dtype or default_dtype(kind)
         if dtype not in self._inputs:
             recipe, text = (
-                self.trace.recipe,
+                self.graph.recipe,
                 f"float({self.variable})" if dtype is DType.BF16 else self.variable,
             )
             array = recipe.bind(f"np.asarray({text}, {recipe.constant(dtype.numpy)})")
-            self._inputs[dtype] = self.trace.add_input(self.label, Tensor(dtype, ()), array)
+            self._inputs[dtype] = self.graph.add_input(self.label, Tensor(dtype, ()), array)
         return self._inputs[dtype]
 
     def fixed(self) -> Any:
@@ -96,29 +96,32 @@ class Number(Traced):
         if self.dynamic:
             refuse(
                 "dynamic",
-                f"Python needs the value of {self.label}, a dynamic size. Write x.shape[0] for len(x), n ** 0.5 "
-                "for math.sqrt(n) and math.prod for np.prod, give array creation like=, or leave the axis out of "
-                "dynamic=",
+                f"Python needs the value of {self.label}, a dynamic size: give array creation like=, write "
+                "x.shape[0] for len(x) and n * 1.0 for float(n), or leave the axis out of dynamic=",
             )
         if self._index is not None:
             return type(self.example)(
-                int(self.trace.fix(self.as_size(), self.trace.parameters_in(self._index)))
+                int(self.graph.fix(self.as_size(), self.graph.parameters_in(self._index)))
             )
         if self.varies:
             message = f"Python needs the value of {self.label}, so each new value compiles again"
-            remarks.emit("jit", message, user_location())
-        self.trace.recipe.check_value(self.variable, self.example)
+            remarks.emit("jit", message, self.graph.origin or user_location())
+        self.graph.recipe.check_value(self.variable, self.example)
         return self.example
 
     def __bool__(self) -> bool:
-        if self._compared is not None and self.trace.decide(difference := self.trace.settled(self._compared)):
-            self.trace.decide(-difference) if self.label == "equality" else None
-        self.trace.recipe.check(self.variable if self.example else f"not {self.variable}")
+        # The program itself must know, for it may be run without the recipe.
+        all(self.graph.decide(self.graph.settled(difference)) for difference in self._compared)
+        self.graph.recipe.check(self.variable if self.example else f"not {self.variable}")
         return bool(self.example)
 
     def __index__(self) -> int:
-        operator.index(self.example)
-        return operator.index(self.fixed())
+        value = operator.index(self.example)
+        if not self.varies:
+            return operator.index(self.fixed())
+        # np.zeros reads its shape before it looks at like=. If it then hands the call over, that undoes this.
+        self.graph.peeked.append((self, user_location()))
+        return value
 
     def __int__(self) -> int:
         if isinstance(self.example, int | np.integer):
@@ -195,8 +198,8 @@ def compute(function: Callable[..., Any], *operands: Any) -> Any:
     sizes = [item._expression() if type(item) is Number else Index.of(item) for item in operands]
     if function in _COMPARISONS and dynamic:
         difference = sizes[0] - sizes[1]
-        result._compared = -difference if function in (operator.le, operator.gt) else difference
-        result.label = "equality" if function in (operator.eq, operator.ne) else "comparison"
+        below, above = function in (operator.le, operator.gt), function in (operator.lt, operator.ge)
+        result._compared = (difference,) * (not below) + (-difference,) * (not above)
     elif function in _LINEAR[:4] or (
         function in _LINEAR and (sizes[1].is_constant or trace.proves(sizes[1]))
     ):
@@ -229,9 +232,17 @@ for _name in (
 ):
     _define(f"__{_name}__", getattr(operator, f"__{_name}__"))
     _define(f"__r{_name}__", getattr(operator, f"__{_name}__"), reflected=True)
-for _function in (*_COMPARISONS, operator.neg, operator.pos, operator.invert, abs, round):
-    _define(f"__{_function.__name__}__", _function)
-for _function in (math.floor, math.ceil, math.trunc):
+_UNARY: tuple[Any, ...] = (
+    operator.neg,
+    operator.pos,
+    operator.invert,
+    abs,
+    round,
+    math.floor,
+    math.ceil,
+    math.trunc,
+)
+for _function in (*_COMPARISONS, *_UNARY):
     _define(f"__{_function.__name__}__", _function)
 setattr(Number, "__divmod__", lambda self, other: (self // other, self % other))  # noqa: B010
 setattr(Number, "__rdivmod__", lambda self, other: (other // self, other % self))  # noqa: B010

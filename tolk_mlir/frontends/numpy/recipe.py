@@ -53,12 +53,13 @@ def python_text(value: Index, symbols: Mapping[str, str]) -> str:
 class Recipe:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._constants: dict[str, Any] = {"MISS": MISS, "same": same, "np": np}
+        self._names: dict[int, str] = {}
         self._values: dict[str, Any] = {"args": args, "kwargs": kwargs}
         self._lines: dict[str, str | None] = {}
         """Each statement, and the array that it checks if the runtime would check as much."""
 
     def constant(self, value: Any) -> str:
-        name = f"c{len(self._constants)}"
+        name = self._names.setdefault(id(value), f"c{len(self._names)}")
         self._constants[name] = value
         return name
 
@@ -86,7 +87,7 @@ class Recipe:
     def function(
         self, parameters: str, body: Sequence[str], checked: bool = True, trusting: Collection[str] = ()
     ) -> Callable[..., Any]:
-        """The checks and then `body`. `trusting` names the arrays that `body` hands to the runtime as they are."""
+        """The checks and then `body`. `trusting` names the arrays that the runtime will check."""
         lines = [f"    {line}" for line, array in self._lines.items() if array not in trusting]
         # Whatever makes a lookup or a scalar's arithmetic fail will fail again, visibly, in a new trace.
         head = ["try:", *lines, "except Exception: return MISS"] if checked else []

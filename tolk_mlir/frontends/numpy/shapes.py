@@ -20,12 +20,7 @@ from tolk_mlir.frontends.numpy.trace import active
 from tolk_mlir.frontends.numpy.tracer import METHODS, Tracer, operand, traced
 from tolk_mlir.ops import indexing, movement, values
 from tolk_mlir.ops.movement import axes_of, axis_of
-from tolk_mlir.ops.values import Value, dtype_of, lift, shape_of
-
-
-def listed(items: Any) -> list[Any]:
-    """One item, or each of a sequence."""
-    return list(items) if isinstance(items, tuple | list | range) or getattr(items, "ndim", 0) else [items]
+from tolk_mlir.ops.values import Value, dtype_of, lift, listed, shape_of
 
 
 def along(axis: int, entry: Any) -> tuple[Any, ...]:

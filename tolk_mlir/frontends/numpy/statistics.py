@@ -300,8 +300,8 @@ def _forwarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _AS_FUNCTIONS = (
-    "all any argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min prod put ravel repeat "
-    "round searchsorted squeeze std sum swapaxes take trace var conj conjugate choose"
+    "all any argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min prod put ravel "
+    "repeat round searchsorted squeeze std sum swapaxes take trace var conj conjugate choose"
 )
 METHODS.update({name: _forwarded(getattr(np, name)) for name in _AS_FUNCTIONS.split()})
 METHODS.update(

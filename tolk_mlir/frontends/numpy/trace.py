@@ -1,8 +1,9 @@
 """One tracing of a function: the graph, and the recipe that tells which later calls it serves.
 
-A size is an expression over two kinds of symbol. A dynamic one is a dimension named in `dynamic=`. A parameter is
-an integer that the function was given: it reaches the program as the length of an empty array, and only if some op
-still needs it, for a parameter that sets a shape is fixed at its value until a second value has been seen.
+A size is an expression over two kinds of symbol. A dynamic one is a dimension named in `dynamic=`. A
+parameter is an integer that the function was given: it reaches the program as the length of an empty array,
+and only if some op still needs it, for a parameter that sets a shape is fixed at its value until a second
+value has been seen.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from tolk_mlir.dialects.attributes import Tensor
 from tolk_mlir.frontends.numpy.recipe import Recipe, python_text
 from tolk_mlir.ops.graph import ACTIVE, Graph, identifier, refuse
 from tolk_mlir.ops.values import Value
+from tolk_mlir.support.location import Location
 
 
 class Parameter(NamedTuple):
@@ -31,7 +33,7 @@ class Parameter(NamedTuple):
 
 
 class NeedsContents(BaseException):
-    """The function reads the elements of arrays that it captured, so they must be traced again as constants."""
+    """The function reads the elements of arrays that it captured, which must then be constants."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.paths = set(paths)
@@ -40,8 +42,8 @@ class NeedsContents(BaseException):
 class Traced:
     """What stands for an array or a number while a function is traced."""
 
-    __slots__ = ("trace",)
-    trace: Trace
+    __slots__ = ("graph",)
+    graph: Trace
 
     def as_value(self, dtype: DType | None) -> Value:
         """Its graph value now. It may have another type than `dtype`, which the caller will cast to."""
@@ -67,6 +69,8 @@ class Trace(Graph):
         """The path of each argument that is an array of the function's closure or globals."""
         self.layouts_matter = False
         """Whether the graph depends on the strides of the arrays, as when a reshape is written to."""
+        self.peeked: list[tuple[Any, Location]] = []
+        """The numbers whose value was handed out as an index, and where. The end of the trace fixes them."""
         self._fixed: dict[str, int] = {}
 
     def adopt(self, item: Any, dtype: DType | None) -> SSAValue | None:

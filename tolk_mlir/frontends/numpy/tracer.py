@@ -1,9 +1,11 @@
 """The stand-in for an ndarray.
 
-A tracer either owns a graph value, which a write replaces, or is a view: a parent and a function of the parent's
-value, applied again once that has changed. A write through a view goes to the owner, so every other view sees it.
+A tracer either owns a graph value, which a write replaces, or is a view: a parent and a function of the
+parent's value, applied again once that has changed. A write through a view goes to the owner, so every other
+view sees it.
 
-Whether NumPy's `reshape` gives a view depends on strides. That matters only after a write, so it is settled then.
+Whether NumPy's `reshape` gives a view depends on strides. That matters only after a write, so it is settled
+then.
 """
 
 from __future__ import annotations
@@ -27,8 +29,8 @@ from tolk_mlir.ops.values import Value, broadcast_to, constant, dtype_of, is_wea
 
 _WAY_OUT = "Choose with np.where, or compute it outside the jitted function"
 _UNKNOWN_LAYOUT = (
-    "whether a reshape here is a view depends on the layout that NumPy gives a result of transposed operands, "
-    "and one of the two was written to: call .copy() before the reshape"
+    "whether a reshape here is a view depends on the layout that NumPy gives a result of transposed "
+    "operands, and one of the two was written to: call .copy() before the reshape"
 )
 
 
@@ -44,7 +46,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
     )
 
     def __init__(self, value: Value, is_scalar: bool = False, ordered: bool = True) -> None:
-        self.trace, self._value, self.is_scalar = active(), value, is_scalar
+        self.graph, self._value, self.is_scalar = active(), value, is_scalar
         self.ordered = ordered
         """Whether NumPy's array is known to have its axes in row-major order."""
         self.writeable = not is_scalar
@@ -80,7 +82,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
 
     @property
     def value(self) -> Value:
-        if self.trace is not active():
+        if self.graph is not active():
             refuse("escape", "this array was traced by another call: return it from the jitted function")
         for link in self._chain():
             if link.parent is not None and link.parent._value is not link._seen:
@@ -113,7 +115,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         owner = parent._chain()[0]
         if kind == "reshape" and _can_view(self._seen.shape, self._value.shape, None, kind):
             return
-        self.trace.layouts_matter = True
+        self.graph.layouts_matter = True
         if owner.ordered or owner.given_strides:
             if _can_view(self._seen.shape, self._value.shape, parent._strides(), kind):
                 return
@@ -138,8 +140,8 @@ class Tracer(Traced, NDArrayOperatorsMixin):
             offset = sum(map(Index.__mul__, position, owner.given_strides), ZERO)
         for name in sorted(frozenset().union(*(extent.variables for extent in base.shape + view.shape))):
             if links:
-                self.trace.same(Index.var(name), self.trace.examples[name])
-        origin = self.trace.examples | {coordinate(axis): 0 for axis in range(view.ndim)}
+                self.graph.same(Index.var(name), self.graph.examples[name])
+        origin = self.graph.examples | {coordinate(axis): 0 for axis in range(view.ndim)}
         steps = (offset.evaluate(origin | {coordinate(axis): 1}) for axis in range(view.ndim))
         return [(step - offset.evaluate(origin)) // base.dtype.itemsize for step in steps]
 
@@ -176,7 +178,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         for entry in entries:
             if type(entry) is Value and entry.dtype is DType.BOOL:
                 detail = "indexing by a traced mask has a data-dependent shape: use np.where(mask, a, b)"
-                self.trace.need_contents([entry], "mask", detail)
+                self.graph.need_contents([entry], "mask", detail)
         return indexing.select(self.value.shape, tuple(entries))
 
     def __getitem__(self, key: Any) -> Tracer:
@@ -197,7 +199,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         updates = operand(updates, self.dtype)
         if (mask := self._mask(key)) is not None and (is_weak(updates) or updates.size == 1):
             filler = updates if is_weak(updates) else movement.reshape(updates, ())
-            with self.trace.composite():
+            with self.graph.composite():
                 return self.write(None, where(mask, lift(filler, self._value.dtype), self.value))
         selection = self.select(key)
         # `x[i] += y` has already written through the view that it now assigns.
@@ -215,7 +217,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         before, shape = entries[: parts[0]], self._value.shape
         first = self.ndim - mask.ndim - (len(entries) - parts[0] - 1) if ... in before else len(before)
         covered = shape[first : first + mask.ndim]
-        if len(covered) != mask.ndim or not all(map(self.trace.same, covered, mask.value.shape)):
+        if len(covered) != mask.ndim or not all(map(self.graph.same, covered, mask.value.shape)):
             raise IndexError(f"boolean index of shape {mask.shape} did not match indexed array {self.shape}")
         spread = movement.expand_dims(mask.value, range(mask.ndim, self.ndim - first))
         return broadcast_to(spread, shape)
@@ -269,12 +271,19 @@ class Tracer(Traced, NDArrayOperatorsMixin):
             del options["out"]
         return dispatch.call_ufunc(ufunc, method, inputs, options)
 
+    def __pow__(self, exponent: Any) -> Any:
+        if type(exponent) is int and exponent == 2 and not self.is_scalar:
+            return np.square(self)
+        if type(exponent) is float and exponent == 0.5 and self.dtype.kind == "f" and not self.is_scalar:
+            return np.sqrt(self)
+        return np.power(self, exponent)
+
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return dispatch.call_function(function, args, kwargs)
 
     def _concrete(self, use: str, way_out: str = _WAY_OUT) -> NoReturn:
         detail = f"the elements of {self!r} are not known while tracing, so it cannot be {use}. {way_out}"
-        self.trace.need_contents([self.value], "concrete", detail)
+        self.graph.need_contents([self.value], "concrete", detail)
 
     def __bool__(self) -> bool:
         self._concrete("branched on")
@@ -290,8 +299,8 @@ class Tracer(Traced, NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         self._concrete(
             "made an ordinary array",
-            "For ordinary[x] write np.asarray(ordinary, like=x)[x]; give np.array, np.asarray and arrays that "
-            "are assigned to like=x; for np.float32(x) write x.astype(np.float32)",
+            "For ordinary[x] write np.asarray(ordinary, like=x)[x]; give np.array, np.asarray and arrays "
+            "that are assigned to like=x; for np.float32(x) write x.astype(np.float32)",
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -338,7 +347,7 @@ def _entry(entry: Any) -> Any:
         )
     if type(entry) is slice and type(entry.start) is Number and type(entry.stop) is Number:
         start, stop = entry.start.as_size(), entry.stop.as_size()
-        if not entry.start.trace.parameters_in(stop - start):
+        if not entry.start.graph.parameters_in(stop - start):
             return slice(start, stop, entry.step)
     if type(entry) is Tracer or (
         isinstance(entry, list | tuple) and any(map(Traced.__instancecheck__, entry))

@@ -177,6 +177,18 @@ def _small_exponent(exponent: Any, given: Any, loop: DType) -> Any:
     return loop.scalar(np.asarray(given, loop.numpy))
 
 
+def _power(name: str, base: Value, exponent: Value, given: Any) -> Value:
+    known = _small_exponent(exponent, given, base.dtype)
+    # To a scalar 0.5, NumPy's own loops take a square root, which differs from pow at -0 and -inf.
+    roots = name == "power" and base.dtype in (DType.F32, DType.F64) and not getattr(given, "ndim", 0)
+    if type(known) is float and known == 0.5 and not roots:
+        return where(apply("eq", base, -math.inf), math.inf, abs(apply("sqrt", base)))
+    result = elementwise.power(base, known)
+    if roots and known is exponent and given.__class__ not in (int, list, tuple):
+        return where(apply("eq", exponent, 0.5), apply("sqrt", base), result)
+    return result
+
+
 def _product(ufunc: np.ufunc, items: Sequence[Any], loop: Sequence[DType], axis: Any) -> Value:
     left, right = (traced(item).value for item in items)
     if not (left.dtype is right.dtype and left.dtype.computed_as is loop[0]):
@@ -199,7 +211,7 @@ def _elementwise(name: str, inputs: Sequence[Any], items: Sequence[Any], loop: S
             return fit(bool(getattr(operator, _COMPARISONS[name])(*pair)), DType.BOOL, shape)
     values = [fit(item, dtype, shape) for item, dtype in zip(items, loop, strict=False)]
     if name in ("power", "float_power"):
-        return elementwise.power(values[0], _small_exponent(values[1], inputs[1], loop[1]))
+        return _power(name, values[0], values[1], inputs[1])
     return UFUNCS[name](*values)
 
 
@@ -225,7 +237,7 @@ def call(
     items = [operand(item) for item in inputs]
     loop = _loop(ufunc, items, outs, dtype, casting)
     _remark_on_widening(inputs, items, loop[0])
-    results = (
+    results: Any = (
         _product(ufunc, items, loop, axis) if ufunc.signature else _elementwise(name, inputs, items, loop)
     )
     arrays = [item for item in items if type(item) is Tracer]

@@ -7,14 +7,13 @@ from functools import partial
 from operator import index as as_integer
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import maximum
 from tolk_mlir.frontends.numpy.dispatch import implements, unsupported
 from tolk_mlir.frontends.numpy.numbers import Number
-from tolk_mlir.frontends.numpy.shapes import along, ravel, resize
+from tolk_mlir.frontends.numpy.shapes import along, moveaxis, ravel, resize
 from tolk_mlir.frontends.numpy.trace import active
 from tolk_mlir.frontends.numpy.tracer import METHODS, Tracer, operand, traced
 from tolk_mlir.ops import elementwise, indexing, movement, values
@@ -94,7 +93,7 @@ def round_(a: Tracer, decimals: int = 0, out: Any = None) -> Value:
 def nan_to_num(x: Tracer, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     value = x.value
     if value.dtype.is_float:
-        largest = float(ml_dtypes.finfo(x.dtype).max)
+        largest = float(np.nextafter(*np.array([math.inf, 0], x.dtype)))
         high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
         for special, filler in ((apply("eq", value, math.inf), high), (apply("eq", value, -math.inf), low)):
             value = values.where(special, lift(filler, value.dtype), value)
@@ -230,7 +229,7 @@ def gradient(f: Tracer, *spacing: Any, axis: Any = None) -> Any:
         active().require(
             f.value.shape[named] - 2, ValueError("a gradient needs at least 2 elements along its axis")
         )
-        rows = np.moveaxis(heights, named, 0)
+        rows = moveaxis(heights, named, 0)
         parts = [
             (rows[1:2] - rows[:1]) / step,
             (rows[2:] - rows[:-2]) / (2.0 * step),

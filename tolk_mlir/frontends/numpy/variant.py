@@ -14,9 +14,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from tolk_mlir.frontends.numpy.arrays import Arrays, Group
-from tolk_mlir.frontends.numpy.capture import Capture, Node, attributes, is_array, is_record, remade_tuple
-from tolk_mlir.frontends.numpy.dispatch import traced_in
+from tolk_mlir.frontends.numpy.capture import Capture, Node, is_traced
 from tolk_mlir.frontends.numpy.numbers import SCALARS, Number
+from tolk_mlir.frontends.numpy.objects import attributes, is_array, is_record, remade_tuple
 from tolk_mlir.frontends.numpy.recipe import Recipe, same
 from tolk_mlir.frontends.numpy.trace import NeedsContents
 from tolk_mlir.frontends.numpy.tracer import NumPyTrace, Tracer
@@ -64,7 +64,7 @@ def trace_call(
     dynamic: Dynamic,
     history: dict[str, Any],
 ) -> tuple[Variant, Any]:
-    """The variant, and what its `gather` gives for this call. `history` remembers the numbers of earlier traces."""
+    """The variant, and what its `gather` gives for this call. `history` has the numbers of earlier traces."""
     constants: set[str] = set()
     groups: list[tuple[list[int], Group]] = []
     while True:
@@ -84,7 +84,7 @@ class _Tracing:
         self.recipe, self.dynamic = Recipe(args, kwargs), dynamic
         symbols = [symbol for axes in dynamic.values() for symbol in axes.values()]
         self.trace = NumPyTrace(getattr(function, "__name__", type(function).__name__), self.recipe, symbols)
-        self.capture = Capture(self.recipe, function, _labels(function, len(args)))
+        self.capture = Capture(self.recipe, function, _labels(function, len(args)), bool(dynamic))
         self.results: list[SSAValue] = []
         self.returned: dict[int, str] = {}
         self.has_arrays = False
@@ -100,7 +100,16 @@ class _Tracing:
         with self.trace as trace:
             self._replace_numbers(history)
             arrays, fixed = self._replace_arrays(constants, groups)
-            result = self._call()
+            state, result = capture.random_state(), self._call()
+            for number, location in trace.peeked:
+                trace.origin = location
+                number.fixed()
+            trace.origin = None
+            if capture.random_state() != state:
+                remarks.emit(
+                    "jit", "the function draws random numbers, so each call compiles again: pass them in"
+                )
+                recipe.check("False")
             written = [
                 source for source in arrays.sources if source.owner.value.ssa is not source.argument.ssa
             ]
@@ -117,7 +126,7 @@ class _Tracing:
                 arrays.check_layouts()
             body = []
             for node, place, value in list(capture.changes()):
-                if node.is_argument or next(traced_in(value), None) is not None:
+                if node.is_argument or is_traced(value):
                     body.append(f"{place} = {self._python(value)}")
                 else:
                     recipe.execute(f"{place} = {recipe.constant(value)}")
@@ -225,9 +234,10 @@ class _Tracing:
                 return f"{recipe.constant(empty)} | {{{text}}}"
             model = remade_record(item, dict.fromkeys(fields))
             return f"{recipe.constant(remade_record)}({recipe.constant(model)}, {{{text}}})"
-        if inspect.isgenerator(item) or next(traced_in(attributes(item)), None) is not None:
-            detail = f"a {type(item).__name__} cannot hold traced results: return tuples, lists, dicts or dataclasses"
-            refuse("result", detail)
+        if inspect.isgenerator(item) or is_traced(attributes(item)):
+            refuse(
+                "result", f"cannot return a {type(item).__name__}: use tuples, lists, dicts or dataclasses"
+            )
         return recipe.constant(item)
 
 

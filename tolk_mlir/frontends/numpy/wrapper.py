@@ -12,7 +12,7 @@ import numpy as np
 
 from tolk_mlir import settings
 from tolk_mlir.driver import Lowered, compile_module, gpu_index
-from tolk_mlir.frontends.numpy.capture import ORIGINAL
+from tolk_mlir.frontends.numpy.objects import ORIGINAL
 from tolk_mlir.frontends.numpy.recipe import MISS
 from tolk_mlir.frontends.numpy.variant import Dynamic, Variant, trace_call
 from tolk_mlir.ops.graph import ACTIVE
@@ -83,8 +83,8 @@ def jit(
 ) -> Any:
     """`fn`, compiled for `device` when it is first called with arguments of each shape and type.
 
-    `dynamic={"x": {0: "n"}}` makes axis 0 of the parameter `x` the symbol `n`, so that one program serves every
-    size. The result's `lower(*args, **kwargs)` compiles for a call without running it.
+    `dynamic={"x": {0: "n"}}` makes axis 0 of the parameter `x` the symbol `n`, so that one program serves
+    every size. The result's `lower(*args, **kwargs)` compiles for a call without running it.
     """
     if fn is None:
         return partial(jit, device=device, pipeline=pipeline, dynamic=dynamic)
