@@ -4,7 +4,8 @@
 // CHECK-LABEL: @long_sum
 // CHECK-NEXT: [[RUNS:%.*]] = tolk.reindex %x at [16384*d0 + d1] : f32[8, 16384]
 // CHECK-NEXT: [[PARTS:%.*]] = tolk.reduce add [[RUNS]] over [1] : f32[8]
-// CHECK-NEXT: %y = tolk.reduce add [[PARTS]] over [0] : f32[]
+// CHECK-NEXT: [[KEPT:%.*]] = tolk.materialize [[PARTS]]
+// CHECK-NEXT: %y = tolk.reduce add [[KEPT]] over [0] : f32[]
 // CAPPED-LABEL: @long_sum
 // CAPPED: over [1] : f32[2]
 tolk.func @long_sum(%x: f32[131072]) {
@@ -22,7 +23,7 @@ tolk.func @prime(%x: f16[65537]) {
 
 // CHECK-LABEL: @several_axes
 // CHECK: tolk.reduce add {{%.*}} over [2, 3] : i32[2, 4]
-// CHECK-NEXT: over [0, 1] : i32[]
+// CHECK: over [0, 1] : i32[]
 tolk.func @several_axes(%x: i32[2, 64, 1024]) {
   %y = tolk.reduce add %x over [0, 1, 2] : i32[]
   tolk.return %y
@@ -37,7 +38,7 @@ tolk.func @columns(%x: f32[2048, 64]) {
 
 // CHECK-LABEL: @gram
 // CHECK: as (piece, k, i), (piece, k, j) -> (piece, i, j)
-// CHECK-NEXT: %y = tolk.reduce add {{%.*}} over [0] : f32[3, 3]
+// CHECK: %y = tolk.reduce add {{%.*}} over [0] : f32[3, 3]
 tolk.func @gram(%x: f32[n, 3]) {
   %y = tolk.contract %x, %x as (k, i), (k, j) -> (i, j) : f32[3, 3]
   tolk.return %y

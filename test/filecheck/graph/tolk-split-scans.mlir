@@ -8,8 +8,8 @@
 // CHECK-NEXT: [[RUNNING:%.*]] = tolk.scan add [[TOTALS]] : f32[2, 32]
 // CHECK-NEXT: tolk.pad [[RUNNING]] before [0, 1] with -0.0
 // CHECK: tolk.add {{%.*}}, [[LOCAL]]
-tolk.func @running_sum(%x: f32[2, 1001]) {
-  %y = tolk.scan add %x : f32[2, 1001]
+tolk.func @running_sum(%x: f32[2, 1009]) {
+  %y = tolk.scan add %x : f32[2, 1009]
   tolk.return %y
 }
 
@@ -22,7 +22,7 @@ tolk.func @symbolic(%x: i32[n]) {
 
 // CHECK-LABEL: @product
 // CHECK-NEXT: %y = tolk.scan mul %x
-tolk.func @product(%x: f32[1001]) {
-  %y = tolk.scan mul %x : f32[1001]
+tolk.func @product(%x: f32[1009]) {
+  %y = tolk.scan mul %x : f32[1009]
   tolk.return %y
 }

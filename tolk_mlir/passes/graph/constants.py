@@ -20,13 +20,14 @@ from tolk_mlir.algebra.index import Index
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Blob, Tensor
 from tolk_mlir.interpreter.scalars import apply
-from tolk_mlir.passes.graph.editor import Editor, dtype_of, inputs_of, operator_of, splat_of
-from tolk_mlir.passes.graph.views import space_of
+from tolk_mlir.passes.graph.editor import Editor, dtype_of, inputs_of, operator_of, shape_of, splat_of
+from tolk_mlir.passes.graph.iotas import index_of
+from tolk_mlir.passes.graph.views import Element, resolve, space_of
 
 Array = npt.NDArray[Any]
 
 LARGEST_FOLDED = 4096
-SMALLEST_MASK = 16
+SMALLEST_MASK, LARGEST_MASK = 16, 2**26
 _SAMPLE = 64
 _EXACT = frozenset(
     "cast bitcast select eq ne lt le gt ge max min add sub mul neg abs floordiv mod fmod and or xor not "  # noqa: SIM905
@@ -122,6 +123,43 @@ def _band(editor: Editor, array: Array, tensor: Tensor) -> SSAValue | None:
         tests = [compare("ge", edges[0]), *(compare("le", edge - 1) for edge in edges[1:])]
     condition = reduce(lambda both, test: editor.apply("and", both, test), tests)
     return editor.apply("select", condition, editor.constant(inside, tensor), outside)
+
+
+def fold_scatter(editor: Editor, op: tolk.ScatterOp) -> SSAValue | None:
+    """`x[..., mask] = number`, which arrives as a list of places, is a select if they make up a band."""
+    number, shape, picked = splat_of(op.updates), op.tensor.shape, shape_of(op.indices[0])
+    if op.kind.data != "set" or number is None:
+        return None
+    position, ranges = space_of(picked)
+    listed: dict[int, Element] = {}
+    whole: list[str] = []
+    for axis, index in enumerate(op.indices):
+        element, place = resolve(Element(index, position), ranges), index_of(index)
+        if isinstance(element.value.owner, tolk.DenseOp) and shape[axis].is_constant:
+            listed[axis] = element
+        elif place is not None and place.atom in ranges.extents and ranges.extents[place.atom] == shape[axis]:
+            whole.append(str(place))
+        elif place != 0 or shape[axis] != 1:
+            return None
+    free = {name: extent for name, extent in ranges.extents.items() if name not in whole}
+    extents = [int(shape[axis]) if axis in listed else 1 for axis in range(len(shape))]
+    if not listed or len(set(whole)) < len(whole) or math.prod(extents) > LARGEST_MASK:
+        return None
+    if not all(e.is_constant for e in free.values()) or any(
+        e.variables - free.keys() for e in listed.values()
+    ):
+        return None
+    grid = dict(zip(free, np.indices([int(extent) for extent in free.values()], sparse=True), strict=True))
+    places: list[Any] = [0] * len(shape)
+    for axis, (value, at) in listed.items():
+        assert isinstance(value.owner, tolk.DenseOp)
+        places[axis] = value.owner.array[tuple(place.evaluate(grid) for place in at)]
+        if not -extents[axis] <= places[axis].min() <= places[axis].max() < extents[axis]:
+            return None
+    mask = np.zeros(extents, bool)
+    mask[tuple(places)] = True
+    condition = _band(editor, mask, Tensor(DType.BOOL, shape))
+    return None if condition is None else editor.apply("select", condition, number, op.base)
 
 
 def _known(value: SSAValue) -> Array | None:

@@ -138,6 +138,9 @@ class Editor:
             return value
         return self.make(tolk.ReshapeOp, [value], Tensor(dtype_of(value), shape))
 
+    def materialize(self, value: SSAValue) -> SSAValue:
+        return self.make(tolk.MaterializeOp, [value], tensor_of(value))
+
     def reduce(self, kind: str, value: SSAValue, axes: Sequence[int]) -> SSAValue:
         dtype, shape = tensor_of(value)
         result = Tensor(dtype, tuple(extent for axis, extent in enumerate(shape) if axis not in axes))

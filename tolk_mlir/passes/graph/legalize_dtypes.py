@@ -95,6 +95,10 @@ class _Legalizer(Editor):
 
     def _widen(self, op: Operation, wide: DType) -> Sequence[SSAValue]:
         narrow = dtype_of(op.operands[0])
+        if isinstance(op, tolk.ELEMENTWISE["popcount"]):
+            # Copies of the sign bit must not be counted.
+            bits = self.cast(self.cast(op.operands[0], DType(f"u{narrow.bits}")), wide)
+            return self._narrowed(op, [self.apply("popcount", bits)])
         # The indices of a scatter, like the positions of a sort, are i64, which is never widened.
         operands = [self._convert(each, wide) if dtype_of(each) is narrow else each for each in op.operands]
         if isinstance(op, tolk.ELEMENTWISE["nextafter"]):

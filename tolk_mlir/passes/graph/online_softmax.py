@@ -16,7 +16,7 @@ from xdsl.dialects.builtin import FusedLoc, ModuleOp, NoneAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from tolk_mlir.algebra.index import ONE, ZERO, Index, Shape, product, row_major
+from tolk_mlir.algebra.index import ONE, ZERO, Index, Shape, estimate, product, row_major
 from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Labels, Tensor
@@ -26,8 +26,15 @@ from tolk_mlir.passes.graph.softmax_match import Declined, Guard, Matcher, Softm
 from tolk_mlir.passes.graph.views import Element
 from tolk_mlir.support import remarks
 
+_MANY_KEYS = 512
+
 
 class _Rewriter(Editor):
+    def __init__(self, function: tolk.FuncOp) -> None:
+        super().__init__(function)
+        self.passed: set[Operation] = set()
+        """The ops before the contraction that is being visited."""
+
     def rewrite(
         self, op: tolk.ContractOp, labels: Labels, weights: SSAValue, values: SSAValue, longest: int
     ) -> bool:
@@ -43,6 +50,9 @@ class _Rewriter(Editor):
         width = product(extents[label] for label in labels.right if label not in labels.left)
         if not width.is_constant or int(width) > longest:
             raise Declined(f"a row of the result has {width} elements, where at most {longest} are held")
+        queries = product(extents[label] for label in labels.left if label not in labels.right)
+        if queries == 1 and estimate(extents[key]) >= _MANY_KEYS:
+            raise Declined("one query's weights take little memory, and apart the keys can be shared out")
 
         rows = tuple(label for label in labels.left if label != key)
         row_type = Tensor(softmax.dtype, tuple(extents[label] for label in rows))
@@ -98,9 +108,8 @@ class _Rewriter(Editor):
         if order is None or old.value.first_use is None:
             return
         dependent, early = {old.value}, []
-        op = reduction.next_op
-        while op is not online:
-            assert op is not None
+        op = reduction.next_op if reduction in self.passed else None
+        while op is not None and op is not online:
             if not dependent.isdisjoint(op.operands):
                 dependent.update(op.results)
                 early.append(op)
@@ -146,6 +155,7 @@ class OnlineSoftmaxPass(ModulePass):
         for function in functions_of(op):
             rewriter = _Rewriter(function)
             for each in rewriter.sweep():
+                rewriter.passed.add(each)
                 if (
                     isinstance(each, tolk.ContractOp)
                     and each.tensor.dtype.is_float

@@ -32,6 +32,7 @@ RULES: list[tuple[type[Operation], Rule]] = [
     (tolk.PadOp, identities.simplify_pad),
     (tolk.ConcatenateOp, identities.simplify_concatenate),
     (tolk.InsertOp, identities.simplify_insert),
+    (tolk.ScatterOp, constants.fold_scatter),
     (tolk.GatherOp, iotas.fold_gather),
     (tolk.ElementwiseOp, constants.fold_elementwise),
     (tolk.ElementwiseOp, constants.fold_choice),

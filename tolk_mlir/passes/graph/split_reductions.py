@@ -39,13 +39,20 @@ class _Appetite(NamedTuple):
     """Neighbouring columns that count as one output."""
     rows: int
     """The fewest rows in a band: each band costs a row of writes and reads."""
+    fused_enough: int
+    fused_band: int
+    """`enough` and `band`, for a reduction that splitting would part from its users."""
     tile: int
     """The side of the square of a matrix product that one task computes."""
 
 
 _APPETITES = {
-    "cpu": _Appetite(enough=32, tasks=128, band=4096, together=16, rows=256, tile=64),
-    "nvptx": _Appetite(enough=256, tasks=1024, band=128, together=128, rows=64, tile=128),
+    "cpu": _Appetite(
+        enough=32, tasks=128, band=4096, together=16, rows=256, fused_enough=8, fused_band=64, tile=64
+    ),
+    "nvptx": _Appetite(
+        enough=256, tasks=1024, band=128, together=128, rows=64, fused_enough=64, fused_band=32, tile=128
+    ),
 }
 _TASK_ELEMENTS = 16384
 _ALIGNED = 64
@@ -105,15 +112,14 @@ def _column_axis(value: SSAValue) -> int | None:
     )
 
 
-def _returns_to(result: SSAValue, extents: Shape) -> bool:
-    """Whether `result` is soon broadcast back along a symbolic axis that it reduced, as in a softmax."""
-    symbols = {name for extent in extents for name in extent.variables}
-    pending = [result]
+def _is_broadcast_back(result: SSAValue, length: Index) -> bool:
+    """Whether `result` is soon spread over the `length` elements that it came from, as in a norm."""
+    whole, pending = tolk.tensor_of(result).size * length, [result]
     for _ in range(LONGEST_CHAIN):
         if not pending:
             break
         value = pending.pop(0)
-        if not symbols.isdisjoint(tolk.tensor_of(value).size.variables):
+        if tolk.tensor_of(value).size == whole:
             return True
         users = (use.operation for use in value.uses)
         pending += (op.result for op in users if isinstance(op, tolk.ViewOp | tolk.ElementwiseOp))
@@ -155,9 +161,12 @@ class SplitReductionsPass(ModulePass):
             if int(length) * min(columns, appetite.together) < self.threshold:
                 return None
             wanted = min(wanted, int(length) // least_run)
-        elif _returns_to(op.result, extents):
-            # The length may well be small, and then one fused kernel is far better than several.
-            return None
+        if _is_broadcast_back(op.result, length):
+            # Whole, this fuses with its users and reads memory once, which is worth some parallelism.
+            # A symbolic length may well be small.
+            narrow_tasks = outputs // min(columns, appetite.fused_band)
+            if narrow_tasks >= appetite.fused_enough or not length.is_constant:
+                return None
         return _cut(extents, wanted, most, least_run) if wanted > 1 else None
 
     def _split_reduce(self, editor: Editor, op: tolk.ReduceOp, appetite: _Appetite) -> None:
@@ -176,7 +185,9 @@ class SplitReductionsPass(ModulePass):
             editor.cast(op.input, wide), axis, cut.count, cut.length, identity(kind, wide)
         )
         partial = editor.reduce(kind, pieces, [later + 1 for later in axes[cut.place :]])
-        editor.replace(op, editor.cast(editor.reduce(kind, partial, axes[: cut.place + 1]), dtype))
+        editor.replace(
+            op, editor.cast(editor.reduce(kind, editor.materialize(partial), axes[: cut.place + 1]), dtype)
+        )
 
     def _is_short(self, extents: Shape, appetite: _Appetite) -> bool:
         length = product(extents)
@@ -216,4 +227,4 @@ class SplitReductionsPass(ModulePass):
         partial = editor.contract(
             *operands, Labels(lists[0], lists[1], outer + labels.result), op.tensor.dtype
         )
-        editor.replace(op, editor.reduce("add", partial, range(len(outer))))
+        editor.replace(op, editor.reduce("add", editor.materialize(partial), range(len(outer))))

@@ -46,12 +46,19 @@ def _worth_blocking(tensor: Tensor, blocking: _Blocking, level: int) -> bool:
     return int(length) >= blocking.shortest if length.is_constant else level < blocking.symbolic_levels
 
 
+def _block(length: Index, usual: int) -> Index:
+    """A block near the usual size that divides the length, if there is one, so that nothing is masked."""
+    exact = [size for size in range(usual // 2, 2 * usual + 1) if length.divisor % size == 0]
+    return Index.of(min(exact, key=lambda size: abs(size - usual), default=usual))
+
+
 def _scan(editor: Editor, kind: str, value: SSAValue, blocking: _Blocking, level: int) -> SSAValue:
     tensor = tolk.tensor_of(value)
     if not _worth_blocking(tensor, blocking, level):
         return editor.make(tolk.ScanOp, [value], tensor, kind=kind)
     dtype, (*rows, length) = tensor
-    fill, block, count = neutral(kind, dtype), Index.of(blocking.block), ceil_div(length, blocking.block)
+    fill, block = neutral(kind, dtype), _block(length, blocking.block)
+    count = ceil_div(length, block)
     blocks = editor.split_axis(value, len(rows), count, block, fill)
     local = editor.make(tolk.ScanOp, [blocks], tolk.tensor_of(blocks), kind=kind)
     *row, place = tolk.coordinates(len(tensor.shape))
