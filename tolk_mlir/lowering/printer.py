@@ -123,7 +123,8 @@ class _Printer:
         element = value.get_element_type()
         data, size = value.data.data, element.compile_time_size
         if brackets == "<>" and data == data[:size] * len(value):
-            return f"splat ({self.type(element)} {_literal(next(iter(value.iter_values())), element)})"
+            first: Any = next(iter(value.iter_values()))
+            return f"splat ({self.type(element)} {_literal(first, element)})"
         lanes = [f"{self.type(element)} {_literal(number, element)}" for number in value.get_values()]
         return ", ".join(lanes).join(brackets)
 

@@ -125,12 +125,15 @@ def _written(launch: kernel.LaunchOp, function: llvm.FuncOp) -> list[SSAValue]:
 
 def _kernel(function: llvm.FuncOp, plan: kernel.ProgramOp, code: bytes) -> Kernel:
     names = ("tasks", "threads", "scratch", "operations", "traffic")
-    tasks, threads, *rest = figures = [_attribute(function, name, IndexAttr).data for name in names]
+    figures = [_attribute(function, name, IndexAttr).data for name in names]
+    tasks, threads, scratch, operations, traffic = figures
     sizes = _attribute(function, "sizes", NamesAttr).data
     known = plan.symbols | {ROUND}
     if not (known.issuperset(sizes) and all(f is not None and f.variables <= known for f in figures)):
         raise _invalid(f"@{function.sym_name.data} uses a size that is no symbol of the program")
-    return Kernel(symbol_name(function.sym_name.data), code, sizes, tasks, threads.offset, *rest)
+    return Kernel(
+        symbol_name(function.sym_name.data), code, sizes, tasks, threads.offset, scratch, operations, traffic
+    )
 
 
 def _buffers(plan: kernel.ProgramOp) -> tuple[dict[SSAValue, Buffer], Mapping[str, Any], Index]:
@@ -139,7 +142,7 @@ def _buffers(plan: kernel.ProgramOp) -> tuple[dict[SSAValue, Buffer], Mapping[st
         argument: Buffer(name, *tensor_of(argument), Storage.INPUT)
         for name, argument in zip(plan.argument_names, plan.block.args, strict=True)
     }
-    constants = {}
+    constants: dict[str, Any] = {}
     returned = set(plan.returned)
     allocs = [op for op in plan.block.ops if isinstance(op, kernel.AllocOp) and op.result not in returned]
     arena = _largest([op.offset.data + _bytes(op.result) for op in allocs if op.offset.data is not None])

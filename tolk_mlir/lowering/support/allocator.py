@@ -90,7 +90,10 @@ def _malloc(b: Procedure) -> None:
         return [b.invoke("malloc", PTR, padded)]
 
     b.repeat([_head(b)], visit, size >= _LARGE)
-    padded = size + ALIGNMENT + _HEADER_BYTES
+    # Eight capacities to each doubling, so that a size that grows from call to call still finds a block.
+    spare = (b.word(-1) >> b.intrinsic("llvm.ctlz", I64, size | 1, ~b.true)) >> 4
+    capacity = size | spare
+    padded = capacity + ALIGNMENT + _HEADER_BYTES
     original = b.invoke("malloc", PTR, padded)
     (original,) = b.branch(b.is_null(original), retry, [original])
     with b.when(b.is_null(original)):
@@ -99,6 +102,6 @@ def _malloc(b: Procedure) -> None:
     with b.when(size >= _HUGE):
         b.invoke("madvise", I32, (start + _PAGE) & -_PAGE, size - _PAGE, _MADV_HUGEPAGE)
     block = b.convert("inttoptr", start, PTR)
-    b.put(block, _CAPACITY, size)
+    b.put(block, _CAPACITY, capacity)
     b.put(block, _ORIGINAL, original)
     b.ret(block)
