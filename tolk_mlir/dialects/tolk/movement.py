@@ -49,9 +49,9 @@ def _require_inside(shape: Shape, position: Position, within: Shape) -> None:
     Sizes that are symbolic are taken on trust: the function's requirements are there to cover them.
     """
     require(len(position) == len(within), f"expected {len(within)} coordinates, not {len(position)}")
-    if not all(extent.is_constant and extent != 0 for extent in shape):
+    if ZERO in shape:
         return
-    ranges = Ranges((coordinate(axis), extent) for axis, extent in enumerate(shape))
+    ranges = Ranges((coordinate(axis), extent) for axis, extent in enumerate(shape) if extent.is_constant)
     for axis, (place, extent) in enumerate(zip(position, within, strict=True)):
         if place.calls() or not extent.is_constant or not place.variables <= ranges.extents.keys():
             continue

@@ -1,0 +1,219 @@
+"""Run random programs through every stage and a device, and shrink those that fail.
+
+python tests/fuzz/fuzz.py --seeds 0:200 [--device sim:sm_80] [--stages graph,kernel] [--schedules]
+"""
+
+import argparse
+import collections
+import faulthandler
+import math
+import os
+import random
+import re
+import sys
+import time
+import traceback
+import warnings
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+from programs import VARIABLE, generate
+from schedules import reschedule
+
+import tolk_mlir as tk
+from tolk_mlir import interpreter, settings
+from tolk_mlir.driver.devices import target_of
+from tolk_mlir.driver.stages import passes_to, run_passes
+from tolk_mlir.driver.text import parse_module, print_module
+from tolk_mlir.driver.verify import verify
+from tolk_mlir.frontends.numpy.recipe import MISS
+from tolk_mlir.frontends.numpy.variant import trace_call
+
+IR_STAGES = ("import", "graph", "kernel", "tile")
+STAGES = ("numpy", *IR_STAGES, "device")
+"""NumPy itself comes first: if it is refused, the tracer has built the wrong graph."""
+
+
+class Failure(NamedTuple):
+    stage: str
+    kind: str
+    """What stays the same while a program shrinks."""
+    detail: str
+
+
+class Subject:
+    """A traced program, which goes through each stage's text on its way to the device."""
+
+    def __init__(self, program, device, schedule):
+        self.function, self.device, self.schedule = program.function(), device, schedule
+        self.variant, _ = trace_call(self.function, program.arrays, {}, program.dynamic or {}, {})
+        self.modules = {"import": self.variant.module}
+
+    def at(self, stage):
+        if stage not in self.modules:
+            module = self.at(IR_STAGES[IR_STAGES.index(stage) - 1]).clone()
+            pipeline = tk.default_pipeline(target_of(self.device))
+            run_passes(module, passes_to(module, pipeline, stage))
+            if stage == "kernel" and self.schedule is not None:
+                reschedule(module, self.schedule)
+            self.modules[stage] = parse_module(print_module(module))
+            verify(self.modules[stage])
+        return self.modules[stage]
+
+    @cached_property
+    def compiled(self):
+        return tk.compile(self.at("kernel"), device=self.device)
+
+    def run(self, stage, *arrays):
+        if stage == "numpy":
+            with warnings.catch_warnings(action="ignore"):
+                return self.function(*arrays)
+        return self.compiled.run(*arrays) if stage == "device" else interpreter.run(self.at(stage), *arrays)
+
+
+def failure_of(program, stages=STAGES, device="cpu", schedule=None):
+    """The first of `stages` that goes wrong, or None. `schedule` is the seed of random schedules, if any."""
+    subject = None
+    for sized in filter(_is_valid, [program, *_other_sizes(program)]):
+        stage = "trace"
+        try:
+            if subject is None or subject.variant.gather(sized.arrays, {}) is MISS:
+                subject = Subject(sized, device, schedule)
+            expectation = interpreter.expect(subject.at("import"), sized.arrays)
+            for stage in stages:
+                if not _suits(stage, sized):
+                    continue
+                if not (verdict := expectation.check(partial(subject.run, stage))).ok:
+                    return Failure(stage, "mismatch", f"{verdict}\nat {[x.shape for x in sized.arrays]}")
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)[-3:]
+            trail = " < ".join(f"{os.path.basename(f.filename)}:{f.lineno}" for f in reversed(frames))
+            detail = f"{error}\n{trail} at {[x.shape for x in sized.arrays]}"
+            return Failure(stage, f"{type(error).__name__} in {frames[-1].name}", detail)
+    return None
+
+
+def _suits(stage, program):
+    """The interpreters take a tile, or a step of a serial loop, at a time: too slow for the largest programs."""
+    if stage == "numpy":
+        return _numpy_is_accurate(program)
+    serial = re.search(r"cum|\.at\(|\] \+?= ", program.source)
+    most = {"kernel": 3000 if serial else math.inf, "tile": 600 if serial else 6000}.get(stage, math.inf)
+    return all(x.size <= most for x in program.values().values())
+
+
+def _numpy_is_accurate(program):
+    """NumPy sums narrow floats in their own type, and sums down a long column without blocking.
+
+    It also starts a sum of one term at 0.0, where the tracer takes the term and may give -0.0.
+    """
+    values = program.values().values()
+    if re.search("@|sum|mean", program.source) and any(
+        x.dtype.kind == "f" and (x == 0).any() for x in values
+    ):
+        return False
+    return not any("float16" in x.dtype.name or (x.size > 300 and x.dtype.kind == "f") for x in values)
+
+
+def _other_sizes(program):
+    if program.dynamic:
+        choices = random.Random(program.source).sample([0, 1, 2, 5, 16, 19, 40, 67], len(program.symbols))
+        variant = program.resized(dict(zip(program.symbols, choices, strict=True)))
+        if all(x.size < 200_000 for x in variant.arguments.values()):
+            yield variant
+
+
+def _is_valid(program):
+    try:
+        return all(x.size < 500_000 for x in program.values().values())
+    except (ValueError, TypeError, IndexError, NameError, OverflowError, MemoryError):
+        return False
+
+
+def _smaller(program):
+    """Programs with fewer results, lines, symbols or elements."""
+    values = program.values()
+    for position, line in reversed(list(enumerate(program.lines))):
+        name, others = line.split()[0], program.lines[:position] + program.lines[position + 1 :]
+        results = tuple(result for result in program.results if result != name)
+        yield replace(program, lines=others, results=results)
+        if re.fullmatch(r"v\d+", name):
+            inputs = (used for used in VARIABLE.findall(line) if used[0] == "v" and used != name)
+            yield replace(program, lines=others, results=tuple(dict.fromkeys((*results, *inputs))))
+            yield replace(
+                program, lines=others, arguments={**program.arguments, name: np.array(values[name])}
+            )
+    for name in program.results:
+        yield replace(program, results=tuple(result for result in program.results if result != name))
+    for symbol in program.symbols:
+        yield replace(program, symbols=tuple(other for other in program.symbols if other != symbol))
+    for size in sorted(
+        {size for x in program.arguments.values() for size in x.shape if size > 3}, reverse=True
+    ):
+        yield from (program.resized({size: new}) for new in (2, 3, size // 2))
+
+
+def shrink(program, fails, seconds=5):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        for candidate in _smaller(program):
+            used = VARIABLE.findall(" ".join((*candidate.lines, *candidate.results)))
+            candidate = replace(
+                candidate, arguments={n: x for n, x in candidate.arguments.items() if n in used}
+            )
+            if candidate.arguments and _is_valid(candidate) and fails(candidate):
+                program = candidate
+                break
+        else:
+            break
+    return program
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seeds", default="0:100", help="START:STOP, or seeds parted by commas")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--stages", default=",".join(STAGES), help="which to run; the later, the slower")
+    parser.add_argument("--schedules", action="store_true", help="give the kernels random schedules")
+    parser.add_argument("--patience", type=float, default=25, help="seconds after which a seed has hung")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after about this long")
+    parser.add_argument(
+        "--show", action="append", default=[], choices=IR_STAGES, help="print each failure's IR"
+    )
+    options = parser.parse_args()
+    faulthandler.enable()
+    numbers = [int(number) for number in re.split("[:,]", options.seeds)]
+    deadline, seen, count = time.monotonic() + options.seconds, collections.Counter(), 0
+    for seed in range(*numbers) if ":" in options.seeds else numbers:
+        if time.monotonic() > deadline:
+            break
+        print(f"seed {seed}", end="\r", file=sys.stderr)
+        faulthandler.dump_traceback_later(options.patience, exit=True)
+        program, count = generate(seed), count + 1
+        schedule = seed if options.schedules else None
+        judge = partial(failure_of, device=options.device, schedule=schedule)
+        if not (failure := judge(program, options.stages.split(","))):
+            continue
+        failure = (
+            judge(program, STAGES[: STAGES.index(failure.stage)] if failure.stage in STAGES else ())
+            or failure
+        )
+        seen[failure[:2]] += 1
+        if seen[failure[:2]] <= (4 if failure.kind == "mismatch" else 2):
+            judge = partial(judge, stages=[failure.stage] if failure.stage in STAGES else [])
+            program = shrink(program, lambda p, judge=judge, f=failure: (judge(p) or ())[:2] == f[:2])
+            failure = judge(program) or failure
+            print(f"seed {seed}: {failure.stage}: {failure.kind}: {failure.detail}\n{program}", flush=True)
+            for stage in options.show:
+                print(print_module(Subject(program, options.device, schedule).at(stage)))
+    print(
+        f"{count} programs, {seen.total()} failures", *(f"{n} x {key}" for key, n in seen.items()), sep="\n"
+    )
+    return bool(seen)
+
+
+if __name__ == "__main__":
+    with settings.context(BEAM_STRICT_MODE=True, CACHELEVEL=0, PARALLEL=0):
+        sys.exit(main())
