@@ -90,6 +90,11 @@ CASES = {
         f"{OTHER_WARP} ld.shared.b32 %r2, [%r1];",
     ),
     "past a buffer": (Kind.OUT_OF_BOUNDS, "<sub.s64 %i, %i, 4;> ld.global.b32 %r1, [%i+772];"),
+    "widened load": (
+        Kind.OUT_OF_BOUNDS,
+        '.local .align 16 .b32 own[3]; st.local.b32 [own+8], 0; <.pragma "used_bytes_mask 0xf00";>'
+        f"ld.local.v4.b32 {SUMS}, [own];",
+    ),
     "before a buffer": (Kind.OUT_OF_BOUNDS, "<add.s64 %o, %o, 4;> st.b32 [%o+-4], 0;"),
     "past shared memory": (Kind.OUT_OF_BOUNDS, "<sub.s32 %w, %w, 4;> st.shared.b32 [%w+7940], 0;"),
     "misaligned vector": (Kind.MISALIGNED, "<and.b64 %i, %i, -8;> ld.global.v2.b32 {%r1, %r2}, [%i];"),

@@ -43,6 +43,8 @@ class Instruction:
     text: str
     targets: list[int] = field(default_factory=list)
     """For a branch, the positions that it may go to."""
+    used_bytes: int | None = None
+    """For a load that LLVM has widened, a bit for each byte that matters."""
 
     def __str__(self) -> str:
         return f"line {self.line}, `{' '.join(self.text.split())}`"
@@ -86,7 +88,7 @@ def integer(text: str) -> int:
 
 
 _NOISE = re.compile(
-    r"//[^\n]*|/\*.*?\*/|^[ \t]*\.(?:loc|file)\s[^\n]*|\.pragma\s[^;]*;|\.section\s[^{]*\{[^}]*\}",
+    r"//[^\n]*|/\*.*?\*/|^[ \t]*\.(?:loc|file)\s[^\n]*|\.pragma\s+\"nounroll\";|\.section\s[^{]*\{[^}]*\}",
     re.S | re.M,
 )
 _HEADER = re.compile(r"\s*\.version\s+\S+\s+\.target\s+(\w+)[^\n]*\s+\.address_size\s+64")
@@ -103,6 +105,7 @@ _VARIABLE = re.compile(
 )
 _DIRECTIVES = {"maxntid", "reqntid", "minnctapersm", "maxnreg", "explicitcluster", "reqnctapercluster"}
 _REGISTERS = re.compile(r"\.reg\s*\.(pred|b?[busf](?:8|16|32|64)(?:x2)?)\s+(.*)", re.S)
+_USED_BYTES = re.compile(r'\.pragma\s+"used_bytes_mask (\w+)"')
 _INSTRUCTION = re.compile(r"(?:@(!?[%\w$]+)\s+)?([a-z][\w.:]*)\s*(.*)", re.S)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
 _ADDRESS = re.compile(r"\[\s*([%\w$]+)\s*(?:\+\s*(-?\w+)\s*)?(?:,\s*(\{[^}]*\})\s*)?\]")
@@ -197,6 +200,7 @@ class _Body:
     def __init__(self, entry: Entry, functions: dict[str, re.Match[str]]) -> None:
         self.entry = entry
         self.functions = functions
+        self.used_bytes: int | None = None
         self.callees: dict[str, _Callee] = {}
         self.transfers: list[tuple[Instruction, dict[str, str]]] = []
         self.scopes = [_Scope()]
@@ -286,7 +290,8 @@ class _Body:
                 self.call(match[3], guard, line)
                 return
             operands = [self.operand(item.strip()) for item in _OPERAND.findall(match[3])]
-            instruction = Instruction(match[2], operands, guard, line, text)
+            instruction = Instruction(match[2], operands, guard, line, text, used_bytes=self.used_bytes)
+            self.used_bytes = None
             self.entry.instructions.append(instruction)
             if operands and match[2] in ("bra", "bra.uni", "brx.idx", "brx.idx.uni"):
                 self.branches.append((instruction, list(self.scopes)))
@@ -294,6 +299,8 @@ class _Body:
                 bases = {item.base for item in operands if isinstance(item, Address)}
                 if owners := [scope.arguments for scope in self.scopes if bases & scope.arguments.keys()]:
                     self.transfers.append((instruction, owners[-1]))
+        elif match := _USED_BYTES.match(text):
+            self.used_bytes = integer(match[1])
         elif match := _REGISTERS.match(text):
             bits = 1 if match[1] == "pred" else 32 if "x2" in match[1] else int(match[1].lstrip("busf"))
             for item in match[2].split(","):

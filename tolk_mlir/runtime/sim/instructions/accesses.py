@@ -42,6 +42,20 @@ def _load(
     destination, operand = instruction.operands
     size, address = _size(vector, name, destination), decoder.address(operand)
     scatter = decoder.targets(destination, name, resizes=True)
+    if (mask := instruction.used_bytes) is not None:
+        used = np.flatnonzero(mask >> np.arange(size) & 1)
+
+        def widened(state: State, lanes: Lanes) -> None:
+            addresses = lanes.take(address(state))
+            if (addresses % size).any():
+                raise Hazard(Kind.MISALIGNED, f"a load of {size} bytes is misaligned")
+            threads, values = lanes.threads.repeat(len(used)), np.full((lanes.count, size), 0xFF, np.uint8)
+            stamps = state.stamps(lanes.threads, instruction).repeat(len(used))
+            loaded = state.load(space, (addresses[:, None] + used).reshape(-1), threads, 1, stamps)
+            values[:, used] = loaded.reshape(lanes.count, -1)
+            scatter(state, lanes, values)
+
+        return widened
 
     def step(state: State, lanes: Lanes) -> None:
         addresses = address(state)
