@@ -145,6 +145,7 @@ _row("shfl", r"(bfly|idx)", "shfl.sync.{0}.b32 $=r, $r, $r, 31, -1;")
 _row("bar", r"(sync|arrive)", "bar.{0} $r, $r;")
 _row("bar.warp", r"", "bar.warp.sync -1;")
 
+_row("ex2", r"", "ex2.approx.ftz.f32 $=f, $f;", pure=True)
 _row("cvt.tf32", r"", "cvt.rna.tf32.f32 $=r, $f;", pure=True)
 
 _row(

@@ -231,16 +231,18 @@ class NvptxBackend(Backend):
     def tensor_core(self, expansion: Expansion, op: tile.DotOp) -> Tile:
         return cores.multiply(self, expansion, op)
 
-    def takes(self, op: Operation) -> bool:
+    def takes(self, expansion: Expansion, op: Operation) -> bool:
         if isinstance(op, tile.LoadOp):
             return cores.is_deferred(op) or isinstance(op.buffer.owner, staging.MatrixBase)
         if isinstance(op, tile.StoreOp):
             return isinstance(op.buffer.owner, staging.MatrixBase) or op.hint.data in ("boxed", "regrouped")
-        return False
+        return isinstance(op, tile.ApplyOp) and expansion.hardware_math and cores.is_weight(op)
 
     def expand(self, expansion: Expansion, op: Operation) -> None:
         if isinstance(op, tile.BarrierOp):
             self.barrier()
+        elif isinstance(op, tile.ApplyOp):
+            expansion.tiles[op.result] = cores.weights(expansion, op)
         elif isinstance(op, tile.LoadOp) and cores.is_deferred(op):
             return
         elif isinstance(op, tile.StoreOp) and op.hint.data == "regrouped":

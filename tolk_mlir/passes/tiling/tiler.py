@@ -265,7 +265,12 @@ class Tiler:
             else None
         )
         writer.location = op.location
-        neutral = writer.constant(identity(kind, dtype), dtype)
+        # Adding to -0.0 is no instruction at all. The 0.0 that a sum starts from is then added once, last.
+        if apart and addend is None and kind == "add" and dtype.is_float:
+            addend = writer.constant(0.0, dtype)
+        neutral = writer.constant(
+            -0.0 if apart and kind == "add" and dtype.is_float else identity(kind, dtype), dtype
+        )
         dims = place.dims(op.named.axes) | apart
 
         def combine(scope: Scope, total: SSAValue, part: SSAValue) -> SSAValue:

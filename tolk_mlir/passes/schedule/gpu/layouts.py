@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+import numpy as np
 from xdsl.ir import SSAValue
 
 from tolk_mlir.algebra.boxes import CHUNK
@@ -55,10 +56,11 @@ def distance(access: Access, axis: str) -> float:
     """About how many elements lie between neighbours along `axis`, up to where that no longer matters."""
     stride = access.stride(axis)
     if stride is None and not access.op.using:
-        # Quotients and remainders: most steps are like the first.
-        offset, start = access.op.offset.data, dict.fromkeys(access.op.offset.data.variables, 1024)
-        start.update(dict.fromkeys(access.axes, 0))
-        return min(abs(offset.evaluate({**start, axis: 1}) - offset.evaluate(start)) or 1, WARP_LANES) + 0.5
+        # With quotients and remainders, count the runs of 8 elements that a warp's worth of steps would touch.
+        offset = access.op.offset.data
+        start = {name: 0 if name in access.axes else 1024 for name in offset.variables}
+        steps = offset.evaluate({**start, axis: np.arange(WARP_LANES)})
+        return min(len(np.unique(steps // 8)) * 8 / WARP_LANES + 0.5, WARP_LANES)
     return WARP_LANES if stride is None else min(abs(stride), WARP_LANES) or math.inf
 
 

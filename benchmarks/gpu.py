@@ -1,0 +1,206 @@
+"""Test the `cuda` device, and then time it against PyTorch, eager (cuBLAS, cuDNN, SDPA) and compiled.
+
+    python -m benchmarks.gpu [--out results.jsonl] [--groups memory matmul] [--only REGEX] [--no-tests]
+
+Every runner is captured in a CUDA graph and timed with events, so no figure holds any of Python's time. Runners
+take turns, which shares a hot card's lower clocks fairly, and each figure is the median of the turns. Inputs are
+random, and every result is checked against float64. A line is written as soon as its row is done.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import multiprocessing
+import re
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import tolk_mlir as tk
+from benchmarks import rows, with_torch
+from benchmarks.gpu_rows import ATTENTION, GPU_ROWS, GROUPS, MEMORY
+from tolk_mlir.runtime import get_device
+from tolk_mlir.support.cores import usable_cores
+
+TURNS = 5
+TURN_SECONDS = 0.01
+TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 2e-5, "float64": 1e-12}
+"""Of the norm of the error over that of the result."""
+SDPA = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+
+
+def inputs_of(row):
+    generator = torch.Generator("cuda").manual_seed(0)
+
+    def make(shape, dtype, below):
+        draw = torch.randn if below is None else torch.rand
+        values = draw(shape, generator=generator, device="cuda") * (below or 1)
+        return values.to(getattr(torch, np.dtype(dtype).name))
+
+    return [make(*each) for each in row.inputs]
+
+
+def torch_form(row):
+    return getattr(with_torch, row.function.__name__, row.function)
+
+
+def captured(call):
+    """A function that gives the GPU's seconds for one `call`, and what the call returns."""
+    results = call()
+    repeats = max(1, min(200, int(TURN_SECONDS / _elapsed(call))))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            call()
+    graph.replay()
+    return lambda: _elapsed(graph.replay) / repeats, results
+
+
+def _elapsed(call):
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def runners(entry, inputs):
+    """By name, functions that run the row once."""
+    row, form = entry.row, torch_form(entry.row)
+    ours = tk.jit(row.function, device="cuda", dynamic=row.dynamic)
+
+    def tolk():
+        with tk.settings.context(**entry.settings(get_device("cuda").target.name)):
+            return ours(*inputs)
+
+    def by_backend(backend):
+        with sdpa_kernel(backend):
+            return form(*inputs)
+
+    found = {"tolk": tolk, "torch": partial(form, *inputs)}
+    if row.group == ATTENTION:
+        return found | {name: partial(by_backend, backend) for name, backend in SDPA.items()}
+    if row.group != rows.UNTUNED and not (entry.operations and row.function is rows.matmul):
+        torch.compiler.reset()
+        found["compile"] = partial(torch.compile(form, dynamic=False), *inputs)
+    return found
+
+
+def error_of(results, expected):
+    pairs = zip(rows.as_list(results), rows.as_list(expected), strict=True)
+    return max(float((got.double() - want.double()).norm() / want.double().norm()) for got, want in pairs)
+
+
+def reference(row, inputs):
+    wide = [each.double() if each.is_floating_point() else each for each in inputs]
+    if row.group != ATTENTION:
+        return torch_form(row)(*wide)
+    heads = zip(*(each.flatten(0, 1).split(4) for each in wide), strict=True)
+    return torch.cat([torch_form(row)(*part) for part in heads]).view_as(inputs[0])
+
+
+def measure(name):
+    entry = GPU_ROWS[name]
+    inputs = inputs_of(entry.row)
+    expected = reference(entry.row, inputs)
+    tolerance = TOLERANCES.get(np.dtype(entry.row.inputs[0].dtype).name, 0)
+    record = {"row": name, "group": entry.row.group, "operations": entry.operations, "failures": {}}
+    record["bytes"] = sum(each.nbytes for each in inputs)
+    timers = {}
+    for runner, call in runners(entry, inputs).items():
+        try:
+            if runner == "tolk" and any(each.dtype == torch.int64 for each in inputs):
+                # A call that must read back the error word cannot be captured, but its kernels can.
+                lowered = tk.jit(entry.row.function, device="cuda").lower(*inputs)
+                timer, results = partial(lowered.load().benchmark, *inputs), call()
+            else:
+                timer, results = captured(call)
+        except Exception as error:
+            record["failures"][runner] = f"{type(error).__name__}: {str(error).strip()[:200]}"
+            continue
+        if not (error := error_of(results, expected)) <= tolerance:
+            record["failures"][runner] = f"an error of {error:.1e}"
+            continue
+        timers[runner] = timer
+        if runner == "tolk":
+            record["bytes"] += sum(result.nbytes for result in rows.as_list(results))
+    turns = [{runner: timer() for runner, timer in timers.items()} for _ in range(TURNS)]
+    record["seconds"] = {runner: statistics.median(turn[runner] for turn in turns) for runner in timers}
+    return record
+
+
+def warm(name):
+    """Fill both compilers' caches. `measure` reports whatever fails."""
+    with contextlib.suppress(Exception):
+        for call in runners(GPU_ROWS[name], inputs_of(GPU_ROWS[name].row)).values():
+            call()
+    torch.cuda.empty_cache()
+
+
+def copy_bandwidth():
+    source = torch.randn(2**28, device="cuda")
+    timer, _ = captured(partial(torch.empty_like(source).copy_, source))
+    return 2 * source.nbytes / statistics.median(timer() for _ in range(TURNS))
+
+
+def describe(record, bandwidth):
+    seconds = record["seconds"]
+    cells = [f"{runner} {value * 1e6:.1f}" for runner, value in seconds.items()]
+    if "tolk" in seconds and len(seconds) > 1:
+        best = min(value for runner, value in seconds.items() if runner != "tolk")
+        cells.append(f"{best / seconds['tolk']:.2f}x the best")
+        if record["operations"]:
+            cells.append(f"{record['operations'] / seconds['tolk'] / 1e12:.0f} TFLOP/s")
+        elif record["group"] == MEMORY:
+            cells.append(f"{record['bytes'] / seconds['tolk'] / bandwidth:.0%} of copy")
+    cells += (f"{runner} FAILED: {reason}" for runner, reason in record["failures"].items())
+    return f"{record['row']:<44} {', '.join(cells)}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--out", type=Path, default=Path("gpu-results.jsonl"))
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--only", default="", help="take the rows whose names match this")
+    parser.add_argument("--no-tests", action="store_true")
+    options, start = parser.parse_args(), time.perf_counter()
+    names = [n for group in options.groups for n, entry in GPU_ROWS.items() if entry.row.group == group]
+    names = [name for name in names if re.search(options.only, name)]
+
+    failed = False
+    if not options.no_tests:
+        command = [sys.executable, "-m", "pytest", "-q", "-n", str(usable_cores()), "--device", "cuda"]
+        failed = subprocess.run([*command, "-k", "cuda or gpu"], cwd=Path(__file__).parents[1], check=False).returncode != 0
+    # PyTorch would otherwise let cuDNN round f32 convolutions to tf32, which we do only when asked.
+    torch.backends.cudnn.allow_tf32 = False
+    with ProcessPoolExecutor(min(usable_cores(), 12), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(warm, names))
+
+    bandwidth, ratios = copy_bandwidth(), []
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copies at {bandwidth / 1e9:.0f} GB/s; times in µs")
+    with options.out.open("w") as out:
+        for name in names:
+            record = measure(name) | {"card": torch.cuda.get_device_name(), "bandwidth": bandwidth}
+            print(json.dumps(record), file=out, flush=True)
+            print(describe(record, bandwidth), flush=True)
+            failed |= "tolk" in record["failures"]
+            if record["group"] == rows.FUSED and {"tolk", "compile"} <= record["seconds"].keys():
+                ratios.append(record["seconds"]["compile"] / record["seconds"]["tolk"])
+    if ratios:
+        print(f"fused rows: {math.prod(ratios) ** (1 / len(ratios)):.2f}x torch.compile, as a geometric mean")
+    print(f"{time.perf_counter() - start:.0f} s in all")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
