@@ -331,9 +331,9 @@ def ceil_div(value: IndexLike, divisor: IndexLike) -> Index:
     return (Index.of(value) + divisor - 1) // divisor
 
 
-def estimate(value: Index) -> int:
-    """`value` with every symbol at a middling size, for choices that affect only speed."""
-    return int(value.evaluate(dict.fromkeys(value.variables, 1024))) if value.terms else value.offset
+def estimate(value: Index, symbol: int = 1024) -> int:
+    """`value` with every symbol at one size, for choices that affect only speed."""
+    return int(value.evaluate(dict.fromkeys(value.variables, symbol))) if value.terms else value.offset
 
 
 def _plainly_nonnegative(value: Index) -> bool:

@@ -50,7 +50,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0) -> Pipeline
         Step("tolk-legalize-dtypes", emulated=value(settings.EMULATED_DTYPES)),
         # Kernel.
         Step("tolk-fuse", max_buffers=value(settings.MAX_KERNEL_BUFFERS)),
-        Step("kernel-merge-axes"),
+        Step("kernel-merge-axes", windows=not on_gpu),
         Step("kernel-share-reciprocals"),
         *when(not on_gpu, Step("kernel-widen-factors")),
         *when(on_gpu, Step("kernel-flatten-products")),

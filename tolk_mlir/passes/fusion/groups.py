@@ -22,6 +22,11 @@ Position = tuple[Index, ...]
 Axes = frozenset[str]
 
 
+def count(size: Index) -> int:
+    """A symbolic size is taken to be large: wrongly thinking it small would cost far more."""
+    return estimate(size, symbol=1 << 20)
+
+
 class Role(Enum):
     PLAIN = auto()
     FACTOR = auto()
@@ -132,7 +137,7 @@ class Group:
         return product(self.ranges.extents[axis] for axis in self.current(axes))
 
     def size(self, axes: Iterable[str]) -> int:
-        return estimate(self.extent(axes))
+        return count(self.extent(axes))
 
     def settle(self, value: Index) -> Index:
         return self.ranges.simplify(value.substitute(self._aliases))

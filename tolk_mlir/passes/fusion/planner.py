@@ -100,7 +100,7 @@ class Planner:
 
     def _visit(self, op: Operation) -> None:
         result = main_result(op)
-        if isinstance(op, tolk.ViewOp):
+        if isinstance(op, tolk.ViewOp) and _scan_under(op) is None:
             self._pass_through(op)
         elif isinstance(op, tolk.ConstantOp | tolk.IotaOp):
             if result in self.wanted:
@@ -123,11 +123,12 @@ class Planner:
         if isinstance(op, tolk.MaterializeOp | tolk.SortOp):
             self._want(op.input, place)
             self.sorts += [op] if isinstance(op, tolk.SortOp) else []
-        elif isinstance(op, tolk.ScanOp):
-            group = self._group(op, op.tensor.shape[:-1])
-            group.serial = group.whole_axis(op.tensor.shape[-1])
-            position = (*group.axes(op.tensor.shape[:-1]), Index.var(group.serial))
-            self._store(group, op.input, position, op.result, position)
+        elif scan := _scan_under(op):
+            group = self._group(scan, scan.tensor.shape)
+            group.serial = group.whole_axis(scan.tensor.shape[-1])
+            position = (*group.axes(scan.tensor.shape[:-1]), Index.var(group.serial))
+            order = op.order.data if isinstance(op, tolk.PermuteOp) else range(len(position))
+            self._store(group, scan.input, position, op.results[0], tuple(position[axis] for axis in order))
         elif isinstance(op, tolk.InsertOp | tolk.ScatterOp):
             self._want(op.base, place)
             shape = tensor_of(op.updates).shape
@@ -356,6 +357,12 @@ class Planner:
                 self.wanted.setdefault(row, math.inf)
                 use.group.stores.append(Store(replace(use, value=row, node=node), row, position))
             self._load(row)
+
+
+def _scan_under(op: Operation) -> tolk.ScanOp | None:
+    """The scan that writes the result of `op`. One along another axis than the last ends in a permutation."""
+    source = op.input.owner if isinstance(op, tolk.PermuteOp) and op.input.has_one_use() else op
+    return source if isinstance(source, tolk.ScanOp) else None
 
 
 def _row_position(op: tolk.OnlineContractOp, position: Position) -> Position:

@@ -10,10 +10,9 @@ from collections.abc import Sequence
 
 from xdsl.ir import Operation
 
-from tolk_mlir.algebra.index import estimate
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.tolk import tensor_of
-from tolk_mlir.passes.fusion.groups import Role, Use
+from tolk_mlir.passes.fusion.groups import Role, Use, count
 from tolk_mlir.passes.fusion.survey import Survey, main_result
 
 SMALL_WORK = 1 << 16
@@ -34,7 +33,7 @@ def recomputation_objection(op: Operation, uses: Sequence[Use], survey: Survey) 
         return "it has many pieces"
     if len(uses) > 1 and not cheap:
         return "it is needed in several places"
-    size = estimate(tensor_of(op.results[0]).size)
+    size = count(tensor_of(op.results[0]).size)
     for use in uses:
         group = use.group
         evaluations = group.size(use.loops)
@@ -78,7 +77,7 @@ def reduction_objection(op: Operation, uses: Sequence[Use], survey: Survey) -> s
     use = uses[0]
     group = use.group
     axes, outer = group.axes_in(use.position), group.current(group.outer)
-    elements = estimate(tensor_of(main_result(op)).size)
+    elements = count(tensor_of(main_result(op)).size)
     if use.condition or use.depth > DEEPEST or group.serial:
         return "it is used under a mask, in a serial loop or deep inside a large kernel"
     if group.size(axes) > elements or any(place.calls() for place in use.position):
@@ -94,7 +93,7 @@ def reduction_objection(op: Operation, uses: Sequence[Use], survey: Survey) -> s
         alone = use.held is None and axes == outer and not group.rows
         return None if alone else "a matrix product fuses only with elementwise work on its result"
 
-    work = max(estimate(tensor_of(operand).size) for operand in op.operands)
+    work = max(count(tensor_of(operand).size) for operand in op.operands)
     if use.held is not None and not axes <= (held := group.current(use.held)):
         short = work <= max(SMALL_WORK, elements * SHORT_REDUCTION)
         return None if axes > held and short else "it would run inside the loop of another reduction"
@@ -104,10 +103,7 @@ def reduction_objection(op: Operation, uses: Sequence[Use], survey: Survey) -> s
     if not all(row <= axes or axes <= row for row in rows):
         return "another reduction in the kernel keeps different axes"
     tasks = min(map(group.size, [axes, *rows]))
-    if (
-        tasks < ENOUGH_ROWS
-        and max(work, group.size(outer)) > SMALL_WORK * tasks
-        and tasks < group.size(outer)
-    ):
+    work = max(work, *map(group.size, group.nests))
+    if tasks < min(ENOUGH_ROWS, group.size(outer)) and work > SMALL_WORK * tasks:
         return "the kernel would have too few rows to run in parallel"
     return None

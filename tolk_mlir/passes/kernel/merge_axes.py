@@ -2,7 +2,9 @@
 
     y[64*i + j] = x[64*i + j] + 1,  i < 100, j < 64   ->   y[j] = x[j] + 1,  j < 6400
 
-A kernel that has a schedule is left alone, as that names its axes.
+With `windows`, short axes of a matrix product merge even if one factor does not walk them as one, and that
+factor's offset takes a division. So a convolution becomes a plain product of its filters with a matrix that
+is never written down. A kernel that has a schedule is left alone, as that names its axes.
 """
 
 from __future__ import annotations
@@ -16,9 +18,17 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from tolk_mlir.algebra.index import Index
+from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.attributes import ConditionAttr, ExtentsAttr, IndexAttr, Named, NamedType, NamesAttr
 from tolk_mlir.dialects.named import NamedOp, named_of
+from tolk_mlir.passes.schedule.outline import Outline
+
+SHORT_SUM = 16
+"""A summed axis shorter than this cannot fill the vectors that pack the other factor."""
+SHORT_ROWS = 128
+ENOUGH_COLUMNS = 32
+"""A factor with a division in its offset is read an element at a time, so the other must have the vectors."""
 
 
 @dataclass(frozen=True)
@@ -27,48 +37,74 @@ class MergeAxesPass(ModulePass):
 
     name = "kernel-merge-axes"
 
+    windows: bool = False
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in op.ops:
             if isinstance(function, kernel.FuncOp) and function.schedule.data is None:
-                _merge(function)
+                while len(function.axes.data) > 1 and _merge_two(Outline(function), self.windows):
+                    pass
 
 
-def _merge(function: kernel.FuncOp) -> None:
-    ops = [op for op in function.body.walk() if isinstance(op, NamedOp)]
-    expressions = {value for op in ops for value in op.expressions()}
-    sets = {named_of(result).axes for op in ops for result in op.results} | {
-        op.mentioned_axes() for op in ops
-    }
-    extents = dict(function.axes.data)
-    strides = {axis: [value.stride(axis) for value in expressions] for axis in extents}
+def _merge_two(outline: Outline, windows: bool) -> bool:
+    sets = {named_of(result).axes for op in outline.ops for result in op.results}
+    sets |= {op.mentioned_axes() for op in outline.ops}
+    for outer, inner in permutations(outline.extents, 2):
+        if any((outer in axes) != (inner in axes) for axes in sets):
+            continue
+        extent = outline.extents[inner]
+        apart = {
+            op
+            for op in outline.ops
+            for value in op.expressions()
+            if not _follows(value, outer, inner, extent)
+        }
+        if not apart or (windows and _is_window(outline, apart, inner)):
+            _merge(outline, outer, inner)
+            return True
+    return False
 
-    def follows(outer: str, inner: str) -> bool:
-        together = all((outer in axes) == (inner in axes) for axes in sets)
-        pairs = zip(strides[outer], strides[inner], strict=True)
-        return together and all(b is not None and a == b * extents[inner] for a, b in pairs)
 
-    gone: dict[str, Index] = {}
-    while pair := next((pair for pair in permutations(extents, 2) if follows(*pair)), None):
-        extents[pair[1]] *= extents.pop(pair[0])
-        gone[pair[0]] = Index.of(0)
-    if not gone:
-        return
-    function.axes = ExtentsAttr.new(tuple(extents.items()))
-    for op in ops:
+def _follows(value: Index, outer: str, inner: str, extent: Index) -> bool:
+    stride = value.stride(inner)
+    return stride is not None and value.stride(outer) == stride * extent
+
+
+def _is_window(outline: Outline, apart: set[NamedOp], inner: str) -> bool:
+    op, extent = outline.reductions[0] if len(outline.reductions) == 1 else None, outline.extents[inner]
+    if not isinstance(op, kernel.ContractOp) or not outline.is_product(op) or not extent.is_constant:
+        return False
+    left, right = outline.own_axes(op)
+    for factor, own, others in ((op.left, left, right), (op.right, right, left)):
+        if apart <= set(outline.cone([factor])):
+            if inner in op.axes.data:
+                return int(extent) < SHORT_SUM
+            return inner in own and int(extent) <= SHORT_ROWS and outline.size(others) >= ENOUGH_COLUMNS
+    return False
+
+
+def _merge(outline: Outline, outer: str, inner: str) -> None:
+    """`inner` takes on both."""
+    extents = dict(outline.extents)
+    width, both = extents[inner], Index.var(inner)
+    extents[inner] *= extents.pop(outer)
+    outline.function.axes = ExtentsAttr.new(tuple(extents.items()))
+    ranges = Ranges(extents)
+
+    def rewrite(value: Index) -> Index:
+        if _follows(value, outer, inner, width):
+            return value.substitute({outer: 0})
+        return ranges.simplify(value.substitute({outer: both // width, inner: both % width}))
+
+    for op in outline.ops:
         for name, attribute in op.properties.items():
             if isinstance(attribute, IndexAttr):
-                op.properties[name] = IndexAttr.new(attribute.data.substitute(gone))
+                op.properties[name] = IndexAttr.new(rewrite(attribute.data))
             elif isinstance(attribute, ConditionAttr):
-                op.properties[name] = ConditionAttr.new(
-                    tuple(part.substitute(gone) for part in attribute.data)
-                )
+                op.properties[name] = ConditionAttr.new(tuple(map(rewrite, attribute.data)))
             elif isinstance(attribute, NamesAttr):
-                op.properties[name] = NamesAttr.new(
-                    tuple(axis for axis in attribute.data if axis not in gone)
-                )
+                op.properties[name] = NamesAttr.new(tuple(axis for axis in attribute.data if axis != outer))
         for value in (*op.results, *(argument for region in op.regions for argument in region.block.args)):
             dtype, axes = named_of(value)
-            if not axes.isdisjoint(gone):
-                Rewriter.replace_value_with_new_type(
-                    value, NamedType.new(Named(dtype, axes.difference(gone)))
-                )
+            if outer in axes:
+                Rewriter.replace_value_with_new_type(value, NamedType.new(Named(dtype, axes - {outer})))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import ZERO, Index, estimate, product
 from tolk_mlir.algebra.operators import OPERATORS
+from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import NamedOp, axes_of, buffer_of, named_of
 from tolk_mlir.passes.fusion.builder import distinct_name
@@ -34,6 +36,7 @@ class Outline:
     def __init__(self, function: kernel.FuncOp) -> None:
         self.function = function
         self.extents = dict(function.axes.data)
+        self._typical = {axis: _typical(extent) for axis, extent in self.extents.items()}
         self.ops = [op for op in function.body.walk() if isinstance(op, NamedOp)]
         self.reductions = [op for op in self.ops if isinstance(op, Reduction)]
         self.loops = [op for op in self.ops if isinstance(op, kernel.AxisLoopOp)]
@@ -63,7 +66,7 @@ class Outline:
 
     def size(self, axes: Iterable[str]) -> int:
         """The points in `axes`, guessing at symbolic extents."""
-        return estimate(self.extent(axes))
+        return math.prod(self._typical[axis] for axis in axes)
 
     def in_order(self, axes: Iterable[str]) -> list[str]:
         """`axes` as the function declares them."""
@@ -124,8 +127,16 @@ class Outline:
         return sum((self.extent(self.axes(op)) * cost(op) for op in self.ops if cost(op)), ZERO)
 
 
+def _typical(extent: Index) -> int:
+    """A symbolic extent counts as middling or larger, unless it cannot be that large."""
+    middling = max(estimate(extent), estimate(Index.var("size")))
+    return int(extent) if extent.is_constant else int(min(middling, Ranges().interval(extent)[1]))
+
+
 def cost(op: Operation) -> int:
     """Roughly, the arithmetic instructions at each of the op's points."""
     if isinstance(op, kernel.ApplyOp):
         return OPERATORS[op.operator.data].cost
+    if isinstance(op, kernel.PositionOp):
+        return 5
     return 2 if isinstance(op, kernel.ContractOp) else int(isinstance(op, kernel.ReduceOp))

@@ -7,14 +7,20 @@ from collections.abc import Iterable
 
 from xdsl.ir import SSAValue
 
+from tolk_mlir.algebra.actions import Action
 from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.algebra.index import estimate
 from tolk_mlir.algebra.layout import Layout
 from tolk_mlir.dialects import kernel
-from tolk_mlir.dialects.named import named_of
+from tolk_mlir.dialects.named import buffer_of, named_of
 from tolk_mlir.passes.schedule.choose import SchedulePass
 from tolk_mlir.passes.schedule.draft import Draft, digits, round_up
 from tolk_mlir.passes.schedule.outline import Access, Outline
 from tolk_mlir.targets import Target
+
+CACHE_LINE = 64
+SHORT_STRIDE = 4
+"""Up to here, the lowering reads a strided vector as dense ones and a shuffle."""
 
 
 class CpuDraft(Draft):
@@ -22,6 +28,10 @@ class CpuDraft(Draft):
         super().__init__(outline)
         self.target, self.options = target, options
         self.serial = {loop.axis.data for loop in outline.loops if isinstance(loop, kernel.SerialOp)}
+        buffers = map(buffer_of, outline.function.block.args)
+        traffic = sum(estimate(buffer.size) * buffer.dtype.itemsize for buffer in buffers)
+        self.leaves_cache = 2 * traffic >= target.last_cache_bytes
+        """Whether the kernel's data is too much to stay in the last cache from one launch to the next."""
 
     def size(self, axis: str) -> int:
         return max(self.outline.size([axis]), 1)
@@ -43,18 +53,20 @@ class CpuDraft(Draft):
         dense = (
             other for other in self.outline.in_order(access.axes - self.serial) if access.stride(other) == 1
         )
-        return max(dense, key=self.size, default=None)
+        other, stride = max(dense, key=self.size, default=None), access.stride(axis) or 0
+        # Windows that overlap are cheaper read as they are, with a short stride.
+        return None if other and 0 < stride <= SHORT_STRIDE and self.size(other) > stride else other
 
     def access_cost(self, access: Access, axis: str, lanes: int) -> float:
         """Roughly, the instructions that one vector along `axis` takes."""
         stride = access.stride(axis)
         if stride in (0, 1, -1):
             return 1
-        if stride is None:
-            return 3 * lanes
         if other := self.across(access, axis):
             return math.log2(lanes) + 2 + lanes / min(lanes, self.size(other)) / 2
-        return 2 * stride if 0 < stride <= 4 and isinstance(access.op, kernel.LoadOp) else 1.5 * lanes
+        if isinstance(access.op, kernel.StoreOp):
+            return 4 * lanes
+        return 2 * stride if stride is not None and 0 < stride <= SHORT_STRIDE else 3 * lanes
 
     def transposes(self, accesses: Iterable[Access], axis: str, lanes: int) -> dict[str, Layout]:
         """The register tiles that turn the strided ones among `accesses` into dense ones."""
@@ -88,9 +100,9 @@ class CpuDraft(Draft):
         return math.lcm(*(size for tiled, size in self.tiled_anywhere() if tiled == axis))
 
     def even_block(self, axis: str, most: int) -> int:
-        """A block of about `most` or less that cuts the axis into nearly equal parts."""
+        """A block of whole tiles, `most` or a little over at the largest, that cuts the axis evenly."""
         granule, size = self.granule(axis), self.size(axis)
-        most = max(most // granule, 1) * granule
+        most = round_up(max(most, 1), granule)
         if not self.outline.extents[axis].is_constant:
             return most
         return round_up(-(-size // -(-size // most)), granule)
@@ -102,3 +114,12 @@ class CpuDraft(Draft):
             extent = self.outline.extents[axis]
             if extent % size != 0 and not (extent.is_constant and int(extent) < size):
                 self.peeled.add(axis)
+        streamed = [access.op.buffer for access in self.outline.accesses if self._should_stream(access)]
+        self.others += (Action.of("stream", self.outline.name(buffer)) for buffer in streamed)
+
+    def _should_stream(self, access: Access) -> bool:
+        """Going around the caches saves reading a large result before writing it, but only in whole lines."""
+        buffer, width = buffer_of(access.op.buffer), access.dtype.itemsize
+        large = self.leaves_cache and 8 * estimate(buffer.size) * width >= self.target.last_cache_bytes
+        runs = (self.tile(axis) * width for axis in access.axes if access.stride(axis) == 1)
+        return buffer.access == "out" and large and any(run % CACHE_LINE == 0 for run in runs)

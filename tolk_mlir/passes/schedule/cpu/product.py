@@ -1,212 +1,167 @@
 """Matrix products and convolutions: a tile of accumulators in registers, fed from cache.
 
-One factor is read by vectors along an axis of its own, the *columns*. The other is broadcast, an element for
-each of a few *rows*. The first is packed into a panel that stays in L2 while all the rows go by. Which factor
-plays which part, and the tile's shape, come from counting instructions.
+A task packs a panel of one factor, which then stays in L2 while the rows of the other go by. The sum is cut
+into blocks only when a panel of its whole length would not fit.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 from xdsl.ir import SSAValue
 
+from tolk_mlir.algebra.actions import Action
 from tolk_mlir.algebra.index import estimate
-from tolk_mlir.algebra.layout import Layout
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import buffer_of, named_of
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
+from tolk_mlir.passes.schedule.cpu.register_tile import (
+    RegisterTile,
+    best_register_tile,
+    epilogue_accesses,
+    step_cost,
+)
 from tolk_mlir.passes.schedule.draft import digits
 from tolk_mlir.passes.schedule.outline import Access, cost
 
-PANEL_WIDTH = 128
-"""The fewest columns to pack at once: the rows are read again for each panel."""
+NARROWEST_PANEL, WIDEST_PANEL = 64, 512
+"""In columns. The rows are read again for each panel."""
 FEW_ROWS = 24
 """Up to here a factor is read too few times to repay packing it."""
+STREAMED_DEPTH = 8
 LIGHT_EPILOGUE = 8
-TASKS_PER_CORE = 4
+TASKS_PER_CORE = 6
+ROWS_IN_SCRATCH = 96
+"""Rows whose results, or copies, wait in scratch at once, when taking fewer does not mean packing again."""
+MOST_ROWS_IN_TASK = 1024
 
 
-class Choice(NamedTuple):
-    cost: float
-    panel: SSAValue
-    broadcast: SSAValue
-    column: str
-    row: str
-    vectors: int
-    rows: int
-
-
-def _parts(extent: int, tile: int) -> list[tuple[int, int]]:
-    """The size and the count of the whole tiles, and of the remainder."""
-    return [(size, count) for size, count in ((tile, extent // tile), (extent % tile, 1)) if size and count]
-
-
-def _step_cost(rows: int, vectors: int, row_tile: int, vector_tile: int) -> float:
-    """FMA slots for one step of the sum. Fewer than eight accumulators cannot hide the FMA's latency."""
-    return sum(
-        m * n * (max(r * v, r + v, 8) + (r + 2 * v) / 4)
-        for r, m in _parts(rows, row_tile)
-        for v, n in _parts(vectors, vector_tile)
-    )
-
-
-def _choices(draft: CpuDraft, op: kernel.ContractOp) -> Iterator[Choice]:
-    outline, lanes = draft.outline, draft.lanes(op.named.dtype)
-    points, outputs = outline.size(outline.axes(op)), outline.size(op.named.axes)
-    sides = list(zip((op.left, op.right), outline.own_axes(op), strict=True))
-    for (panel, columns), (broadcast, rows) in (sides[::-1], sides):
-        loads = outline.loads_under(panel)
-        for column in outline.in_order(columns):
-            count = -(-draft.size(column) // lanes)
-            filled = draft.size(column) / count
-            moving = (
-                sum(outline.size(load.axes) * draft.access_cost(load, column, lanes) for load in loads) * 3
-            )
-            moving += (
-                sum(outputs * draft.access_cost(each, column, lanes) for each in _epilogue(draft, op)) * 2
-            )
-            for row in outline.in_order(rows):
-                for vectors in range(1, min(count, 4) + 1):
-                    most = min((draft.target.vector_registers - 1) // vectors - 1, 14, draft.size(row))
-                    for height in range(max(most - 3, 1), most + 1):
-                        step = _step_cost(draft.size(row), count, height, vectors)
-                        total = step * points / draft.size(row) / draft.size(column) + moving / filled
-                        yield Choice(total, panel, broadcast, column, row, vectors, height)
-
-
-def _epilogue(draft: CpuDraft, op: kernel.ContractOp) -> list[Access]:
-    return [access for access in draft.outline.accesses if access.axes == op.named.axes]
-
-
-def _plain_load(draft: CpuDraft, value: SSAValue) -> Access | None:
-    found = [access for access in draft.outline.accesses if access.op is value.owner]
-    return found[0] if found and not found[0].op.condition.data and not found[0].op.using else None
+def plan_product(draft: CpuDraft, op: kernel.ContractOp) -> None:
+    tile = best_register_tile(draft, op)
+    if not _plan_dots(draft, op, tile.cost):
+        _Product(draft, op, tile).plan()
 
 
 def _footprint(access: Access) -> int:
     return estimate(buffer_of(access.op.buffer).size) * access.dtype.itemsize
 
 
-def plan_product(draft: CpuDraft, op: kernel.ContractOp) -> None:
-    outline, lanes = draft.outline, draft.lanes(op.named.dtype)
-    best = min(_choices(draft, op), key=lambda choice: choice.cost)
-    if _plan_dots(draft, op, best):
-        return
-    column, row = best.column, best.row
-    tile = {column: draft.vectors(column, lanes, best.vectors), row: digits(best.rows)}
-    draft.tiles |= tile
-    summed = sorted(outline.in_order(op.axes.data), key=draft.size)
-    rows = outline.in_order(op.named.axes - named_of(best.panel).axes)
-    loads = outline.loads_under(best.panel)
-    dense = all(load.stride(column) in (0, 1) for load in loads)
-    few_rows = outline.size(rows) <= FEW_ROWS
-    packs = not dense or not (
-        few_rows or _stays_close(draft, best, summed) or not _may_stage(draft, best.panel)
-    )
-    if packs:
-        draft.stage_copy(best.panel, column)
-    left = _plain_load(draft, best.broadcast)
-    scattered = left is not None and left.stride(summed[-1]) not in (0, 1) and len(summed) == 1
-    stages_rows = _may_stage(draft, best.broadcast) and (
-        left is None or (scattered and _footprint(left) > draft.target.l2_bytes // 4)
-    )
-    if stages_rows:
-        draft.stage_copy(best.broadcast)
-    rows.sort(key=lambda axis: axis == row)
-    draft.order = [*summed, *rows, column] if dense else [*rows, column, *summed]
+class _Product:
+    def __init__(self, draft: CpuDraft, op: kernel.ContractOp, tile: RegisterTile) -> None:
+        self.draft, self.outline, self.op, self.tile = draft, draft.outline, op, tile
+        self.lanes = draft.lanes(op.named.dtype)
+        self.summed = sorted(self.outline.in_order(op.axes.data), key=draft.size)
+        """The longest is the innermost."""
+        rows = self.outline.in_order(op.named.axes - named_of(tile.panel).axes)
+        self.rows = sorted(rows, key=lambda axis: axis == tile.row)
+        self.budget = draft.target.l2_bytes // 2 // op.named.dtype.itemsize
+        """The elements of a panel."""
 
-    budget = draft.target.l2_bytes // 2 // op.named.dtype.itemsize
-    depth, width = outline.size(summed), PANEL_WIDTH
-    if not packs and few_rows and outline.size([*summed, column]) > budget:
-        # The panel comes straight from memory, which is fastest read a few long rows at a time.
-        depth, width = 16, budget // 8 // outline.size(rows)
-        draft.blocks[summed[-1]] = depth
-    else:
-        others = depth // draft.size(summed[-1])
-        if depth > budget // PANEL_WIDTH or not outline.extents[summed[-1]].is_constant:
-            draft.blocks[summed[-1]] = draft.even_block(summed[-1], budget // PANEL_WIDTH // others)
-            depth = others * draft.blocks[summed[-1]]
-        width = min(budget // max(depth, 1), 4 * PANEL_WIDTH)
-    cut = summed[-1] in draft.blocks
-    if cut or not _is_light(draft, op, column):
-        _stage_result(draft, op, tile, column)
-    # Totals in scratch, or rows copied there, bound how many rows go by one panel.
-    most_rows = 384 if cut else 96 if draft.staged.keys() & {op.result, best.broadcast} else None
-    _share_out(draft, op, best, rows, width, most_rows)
+    def plan(self) -> None:
+        draft, outline, tile = self.draft, self.outline, self.tile
+        column, inner = tile.column, self.summed[-1]
+        draft.tiles |= {column: draft.vectors(column, self.lanes, tile.vectors), tile.row: digits(tile.rows)}
+        dense = all(load.stride(column) in (0, 1) for load in outline.loads_under(tile.panel))
+        few_rows = outline.size(self.rows) <= FEW_ROWS
+        draft.order = [*self.summed, *self.rows, column] if dense else [*self.rows, column, *self.summed]
+        if not dense or not (few_rows or self._is_as_good_as_packed() or not self._may_stage(tile.panel)):
+            draft.stage_copy(tile.panel, column)
+        if self._rows_need_copying():
+            draft.stage_copy(tile.broadcast)
+
+        streams = dense and few_rows and outline.size([*self.summed, column]) > self.budget
+        width = self._stream_panel() if streams else self._cut_sum()
+        if inner in draft.blocks or not self._has_light_epilogue():
+            self._stage_result()
+        in_scratch = not draft.staged.keys().isdisjoint((self.op.result, tile.broadcast))
+        most_rows = ROWS_IN_SCRATCH if in_scratch and inner not in draft.blocks else MOST_ROWS_IN_TASK
+        self._share_out(width, most_rows, 1 if streams else TASKS_PER_CORE)
+
+    def _plain_load(self, value: SSAValue) -> Access | None:
+        loads = (access for access in self.outline.accesses if access.op is value.owner)
+        return next((load for load in loads if not load.op.condition.data and not load.op.using), None)
+
+    def _may_stage(self, value: SSAValue) -> bool:
+        return self.draft.options.stage or isinstance(value.owner, kernel.LoadOp)
+
+    def _is_as_good_as_packed(self) -> bool:
+        """Whether the panel, where it lies, is small, or one tile wide, or a sliding window."""
+        load, draft = self._plain_load(self.tile.panel), self.draft
+        if load is None:
+            return False
+        reach = sum(abs(load.stride(axis) or 0) * draft.size(axis) for axis in self.summed)
+        slides = self.outline.size(load.axes) * load.dtype.itemsize > 2 * _footprint(load)
+        narrow = reach <= draft.tile(self.tile.column) * self.outline.size(self.summed)
+        return slides or narrow or reach * load.dtype.itemsize <= draft.target.l1_bytes
+
+    def _rows_need_copying(self) -> bool:
+        """Whether the broadcast factor takes work to compute, or has each step of the sum in another page."""
+        load = self._plain_load(self.tile.broadcast)
+        if load is None:
+            return self._may_stage(self.tile.broadcast)
+        stride = abs(load.stride(self.summed[-1]) or 0) * load.dtype.itemsize
+        return len(self.summed) == 1 and stride >= 1024 and _footprint(load) > self.draft.target.l2_bytes // 4
+
+    def _stream_panel(self) -> int:
+        """A panel that comes straight from memory is read fastest a few long rows at a time."""
+        self.draft.blocks[self.summed[-1]] = STREAMED_DEPTH
+        name = self.outline.name(self.tile.panel)
+        self.draft.others.append(Action.of("prefetch", name, self.summed[-1], STREAMED_DEPTH))
+        return self.budget // 4 // self.outline.size(self.rows)
+
+    def _cut_sum(self) -> int:
+        """Block the sum if it is too long for one panel. Returns the panel's width."""
+        inner, outer = self.summed[-1], max(self.outline.size(self.summed[:-1]), 1)
+        deepest, length = self.budget // NARROWEST_PANEL // outer, self.draft.size(inner)
+        if length > deepest or not self.outline.extents[inner].is_constant:
+            length = self.draft.blocks[inner] = self.draft.even_block(inner, deepest // 2)
+        return min(max(self.budget // 2 // (outer * length), NARROWEST_PANEL), WIDEST_PANEL)
+
+    def _has_light_epilogue(self) -> bool:
+        """Whether it is short and dense enough to be repeated for each accumulator."""
+        outline, op = self.outline, self.op
+        work = sum(
+            cost(each) for each in outline.ops if each is not op and outline.axes(each) == op.named.axes
+        )
+        accesses = epilogue_accesses(self.draft, op)
+        return work <= LIGHT_EPILOGUE and all(
+            access.stride(self.tile.column) in (0, 1) for access in accesses
+        )
+
+    def _stage_result(self) -> None:
+        """Keep the register tile for the product alone, and give the epilogue one that suits it."""
+        draft, column = self.draft, self.tile.column
+        across = draft.transposes(epilogue_accesses(draft, self.op), column, self.lanes)
+        draft.staged[self.op.result] = dict.fromkeys(across, ()) | draft.tiles
+        vectors = 1 if across or self.tile.vectors % 2 else 2
+        draft.tiles = across | {column: draft.vectors(column, self.lanes, vectors)}
+
+    def _share_out(self, width: int, most_rows: int, tasks_per_core: int) -> None:
+        """A task is a panel and its rows. The rows are shared out too when there are too few panels."""
+        draft, outline, column, cores = self.draft, self.outline, self.tile.column, self.draft.target.cores
+        wanted = cores * tasks_per_core if cores > 1 else 1
+        batch = [axis for axis in outline.in_order(self.op.named.axes) if axis not in (*self.rows, column)]
+        batches = max(outline.size(batch), 1)
+        share = max(-(-draft.size(column) // -(-wanted // batches)), NARROWEST_PANEL)
+        draft.blocks[column] = draft.even_block(column, min(width, share))
+        draft.parallel = [*batch, column]
+        # The last panel may be narrow, so even tasks are rare among a few. Each band of rows packs its own.
+        panels = batches * -(-draft.size(column) // draft.blocks[column])
+        even = panels % cores == 0 and draft.size(column) % draft.blocks[column] == 0
+        height = outline.size(self.rows)
+        bands = (
+            1 if even or height <= 2 * FEW_ROWS else min(-(-wanted // panels), -(-height // ROWS_IN_SCRATCH))
+        )
+        if bands > 1 or panels < cores:
+            bands = max(bands // cores, 1) * cores if panels % cores else bands
+        height = min(-(-height // bands), most_rows if bands == 1 else MOST_ROWS_IN_TASK)
+        for place, axis in reversed(list(enumerate(self.rows))):
+            if draft.size(axis) > height or not outline.extents[axis].is_constant:
+                draft.blocks |= {**dict.fromkeys(self.rows[:place], 1), axis: draft.even_block(axis, height)}
+                draft.parallel += self.rows[: place + 1] if bands > 1 else []
+                return
+            height //= draft.size(axis)
 
 
-def _may_stage(draft: CpuDraft, value: SSAValue) -> bool:
-    return draft.options.stage or isinstance(value.owner, kernel.LoadOp)
-
-
-def _stays_close(draft: CpuDraft, best: Choice, summed: list[str]) -> bool:
-    """Whether the factor is as good where it lies as packed: narrow, small, or a sliding window."""
-    load = _plain_load(draft, best.panel)
-    if load is None:
-        return False
-    reach = sum(abs(load.stride(axis) or 0) * draft.size(axis) for axis in summed) * load.dtype.itemsize
-    slides = draft.outline.size(load.axes) * load.dtype.itemsize > 2 * _footprint(load)
-    return (
-        slides
-        or reach <= draft.target.l1_bytes
-        or draft.size(best.column)
-        <= draft.tile(best.column)
-        >= reach // load.dtype.itemsize // draft.outline.size(summed)
-    )
-
-
-def _is_light(draft: CpuDraft, op: kernel.ContractOp, column: str) -> bool:
-    """Whether the epilogue is short and dense enough to be repeated for each accumulator."""
-    outline = draft.outline
-    work = sum(cost(each) for each in outline.ops if each is not op and outline.axes(each) == op.named.axes)
-    return work <= LIGHT_EPILOGUE and all(access.stride(column) in (0, 1) for access in _epilogue(draft, op))
-
-
-def _stage_result(draft: CpuDraft, op: kernel.ContractOp, tile: dict[str, Layout], column: str) -> None:
-    """Keep the register tile for the product alone, and give the epilogue one that suits it."""
-    lanes = draft.lanes(op.named.dtype)
-    across = draft.transposes(_epilogue(draft, op), column, lanes)
-    vectors = draft.tile(column) // tile[column][-1].size if tile[column] else 1
-    draft.staged[op.result] = dict.fromkeys(across, ()) | tile
-    draft.tiles = across | {column: draft.vectors(column, lanes, 1 if across or vectors % 2 else 2)}
-
-
-def _share_out(
-    draft: CpuDraft, op: kernel.ContractOp, best: Choice, rows: list[str], width: int, most_rows: int | None
-) -> None:
-    """A task is a panel and its rows. The rows are shared out too only when there are too few panels."""
-    outline, column = draft.outline, best.column
-    wanted = draft.target.cores * TASKS_PER_CORE if draft.target.cores > 1 else 1
-    batch = [axis for axis in outline.in_order(op.named.axes) if axis not in rows and axis != column]
-    panels = -(-wanted // max(outline.size(batch), 1))
-    if op.axes.data and 16 in draft.blocks.values():
-        panels = -(-panels // TASKS_PER_CORE)
-    draft.blocks[column] = draft.even_block(
-        column, min(width, -(-draft.size(column) // panels) + draft.granule(column) - 1)
-    )
-    tasks = outline.size(batch) * -(-draft.size(column) // draft.blocks[column])
-    draft.parallel = [*batch, column]
-    height = outline.size(rows)
-    splits = tasks < 4 * wanted and tasks % draft.target.cores != 0 and height > 2 * FEW_ROWS
-    if splits:
-        height = -(-height // (draft.target.cores if tasks >= wanted else -(-wanted // tasks)))
-    elif most_rows is None and all(outline.extents[axis].is_constant for axis in rows):
-        return
-    height = min(height, most_rows or 1024)
-    for place, axis in reversed(list(enumerate(rows))):
-        if draft.size(axis) > height or not outline.extents[axis].is_constant:
-            draft.blocks |= {
-                **dict.fromkeys(rows[:place], 1),
-                axis: draft.even_block(axis, height + draft.granule(axis) - 1),
-            }
-            draft.parallel += rows[: place + 1] if splits or tasks < wanted else []
-            return
-        height //= draft.size(axis)
-
-
-def _plan_dots(draft: CpuDraft, op: kernel.ContractOp, best: Choice) -> bool:
+def _plan_dots(draft: CpuDraft, op: kernel.ContractOp, cost_to_beat: float) -> bool:
     """With few rows, and factors dense along the sum, dot products save transposing the panel."""
     outline, lanes = draft.outline, draft.lanes(op.named.dtype)
     along = max(op.axes.data, key=draft.size)
@@ -216,17 +171,12 @@ def _plan_dots(draft: CpuDraft, op: kernel.ContractOp, best: Choice) -> bool:
         return False
     short, long = (max(outline.in_order(axes), key=draft.size) for axes in (few, many))
     height = min(draft.size(short), 4 if draft.target.vector_registers >= 32 else 3)
-    steps = outline.size(outline.axes(op)) / draft.size(short) / draft.size(long) / draft.size(along)
-    steps *= -(-draft.size(along) // lanes)
-    if (
-        steps * _step_cost(draft.size(short), draft.size(long), height, 4) + 10 * outline.size(op.named.axes)
-        >= best.cost
-    ):
+    steps = outline.size(outline.axes(op) - {short, long, along}) * -(-draft.size(along) // lanes)
+    endings = 10 * outline.size(op.named.axes)
+    if steps * step_cost(draft.size(short), draft.size(long), height, 4) + endings >= cost_to_beat:
         return False
-    draft.tiles |= {
-        short: digits(height),
-        long: digits(min(4, draft.size(long))),
-        along: draft.vectors(along, lanes, 1),
-    }
-    draft.parallel = [*outline.in_order(op.named.axes - few - {long}), long]
+    draft.tiles |= {short: digits(height), long: digits(min(4, draft.size(long)))}
+    draft.tiles[along] = draft.vectors(along, lanes, 1)
+    draft.parallel = [*outline.in_order(many - {long}), long]
+    draft.parallel[:0] = outline.in_order(op.named.axes - few - many)
     return True

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 
-from xdsl.ir import SSAValue
-
 from tolk_mlir.algebra.actions import Action
-from tolk_mlir.algebra.index import estimate
 from tolk_mlir.dialects import kernel
-from tolk_mlir.dialects.named import NamedOp, buffer_of, named_of
-from tolk_mlir.passes.schedule.cpu.common import CpuDraft
+from tolk_mlir.dialects.named import NamedOp, named_of
+from tolk_mlir.passes.schedule.cpu.attention import block_operands
+from tolk_mlir.passes.schedule.cpu.common import CACHE_LINE, CpuDraft
+from tolk_mlir.passes.schedule.cpu.vectors import vector_axes, vector_lanes
 from tolk_mlir.passes.schedule.draft import digits, round_up
 from tolk_mlir.passes.schedule.outline import Reduction, cost
 
@@ -22,173 +21,117 @@ SUM_BLOCK = 128
 WORTH_STAGING = 10
 """The cost from which a value that two loops need is kept in scratch rather than computed twice."""
 FOLD_BLOCK = 256
+ROWS_AT_ONCE = 8
+"""Of a column reduction: as many streams as the prefetcher follows well."""
+PREFETCH_BYTES = 6 << 10
+WIDEST_TRANSPOSE = 16
 
 
 def plan_streams(draft: CpuDraft) -> None:
-    outline = draft.outline
-    lanes = _lanes(draft)
-    vector_axes = _vector_axes(draft, lanes)
-    for axis in vector_axes:
-        across = draft.transposes(outline.accesses, axis, lanes)
-        draft.tiles |= {
-            **{k: v for k, v in across.items() if k not in vector_axes},
-            axis: draft.vectors(axis, lanes, 1 if across else _unroll(draft, axis)),
-        }
-    _interleave_rows(draft, vector_axes)
+    outline, lanes = draft.outline, vector_lanes(draft)
+    vectors = vector_axes(draft, lanes)
+    for axis in vectors:
+        _tile(draft, axis, lanes, vectors)
+    _interleave_rows(draft, vectors)
     _stage_shared(draft)
     for loop in outline.loops:
         if isinstance(loop, kernel.FoldOp):
-            draft.blocks[loop.axis.data] = FOLD_BLOCK
-            _stage_fold(draft, loop, vector_axes)
-    for op in outline.reductions:
-        if op.parent_op() is outline.function:
-            _block_reduction(draft, op, vector_axes)
-    _share_out(draft, vector_axes)
-    for access in outline.accesses:
-        buffer = buffer_of(access.op.buffer)
-        if (
-            buffer.access == "out"
-            and estimate(buffer.size) * buffer.dtype.itemsize >= draft.target.last_cache_bytes // 4
-        ):
-            draft.others.append(Action.of("stream", outline.name(access.op.buffer)))
+            _plan_fold(draft, loop)
+    for op in outline.reductions if not outline.loops else ():
+        _block_reduction(draft, op, vectors)
+    _share_out(draft)
+    _prefetch_rows(draft, vectors)
 
 
-def _lanes(draft: CpuDraft) -> int:
-    """Fill a vector with the widest type of the busiest ops. Indices do not count: most never reach a
-    register.
-    """
+def _tile(draft: CpuDraft, axis: str, lanes: int, vectors: list[str]) -> None:
     outline = draft.outline
-    busiest = max((outline.size(access.axes) for access in outline.accesses), default=0)
-    widths = [access.dtype.itemsize for access in outline.accesses if 4 * outline.size(access.axes) > busiest]
-    computed = [op for op in outline.ops if isinstance(op, kernel.ApplyOp | Reduction)]
-    widths += (min(op.named.dtype.itemsize, 4) for op in computed)
-    return draft.target.vector_bytes // max(widths, default=4)
-
-
-def _vector_axes(draft: CpuDraft, lanes: int) -> list[str]:
-    """The axes that save the most by being vectors, no two of which meet in one op."""
-    outline = draft.outline
-    accesses = {access.op: access for access in outline.accesses}
-    spans = {
-        op: outline.axes(op) for op in outline.ops if not isinstance(op, kernel.AxisLoopOp | kernel.YieldOp)
+    across = draft.transposes(outline.accesses, axis, min(lanes, WIDEST_TRANSPOSE))
+    if not across or not across.keys().isdisjoint(vectors):
+        # Independent vectors hide latency, but each copy of a long body costs compile time.
+        body = sum(cost(op) for op in outline.ops if axis in outline.axes(op))
+        body += sum(8 for access in outline.accesses if access.stride(axis) not in (0, 1, -1))
+        most = 4 if body <= 32 else 2 if body <= 128 else 1
+        kept = any(axis in op.named.axes for op in outline.reductions)
+        whole = kept and body <= 8 and draft.size(axis) <= 8 * lanes
+        draft.tiles[axis] = draft.vectors(axis, lanes, 8 if whole else most)
+        return
+    # A transposing tile writes whole cache lines, and moves along the axis that it reads densely.
+    draft.tiles |= {
+        **across,
+        axis: draft.vectors(axis, lanes, max(CACHE_LINE // draft.target.vector_bytes, 1)),
     }
-
-    def saving(op: NamedOp, axis: str) -> float:
-        filled = draft.size(axis) / -(-draft.size(axis) // lanes)
-        scalar = vector = float(cost(op))
-        if isinstance(op, kernel.LoadOp | kernel.StoreOp):
-            weight = 1.25 if isinstance(op, kernel.StoreOp) else 1
-            scalar, vector = weight, weight * draft.access_cost(accesses[op], axis, lanes)
-        ending = 8 * outline.size(op.named.axes) if isinstance(op, Reduction) and axis in op.axes.data else 0
-        return outline.size(spans[op]) * (scalar - vector / filled) - ending
-
-    savings = {
-        axis: sum(saving(op, axis) for op, axes in spans.items() if axis in axes)
-        for axis in reversed(outline.extents)
-        if axis not in draft.serial and draft.size(axis) > 1
-    }
-    chosen: list[str] = []
-    for axis in sorted(savings, key=lambda axis: -savings[axis]):
-        if savings[axis] > 0 and not any(
-            axis in axes and not axes.isdisjoint(chosen) for axes in spans.values()
-        ):
-            chosen.append(axis)
-    return chosen
+    (other,) = across
+    reads = any(isinstance(each.op, kernel.LoadOp) and draft.across(each, axis) for each in outline.accesses)
+    pair = [axis, other] if reads else [other, axis]
+    if all(each in outline.independent and draft.size(each) >= 4 * lanes for each in pair):
+        draft.order = pair
 
 
-def _unroll(draft: CpuDraft, axis: str) -> int:
-    """Independent vectors hide latency, but each copy of a long body costs compile time."""
-    outline = draft.outline
-    body = sum(cost(op) for op in outline.ops if axis in outline.axes(op))
-    body += sum(8 for access in outline.accesses if access.stride(axis) not in (0, 1, -1))
-    return 4 if body <= 32 else 2 if body <= 128 else 1
-
-
-def _interleave_rows(draft: CpuDraft, vector_axes: list[str]) -> None:
+def _interleave_rows(draft: CpuDraft, vectors: list[str]) -> None:
     """Take several rows at once where they share a load, or where one row alone would wait on itself."""
     outline = draft.outline
     rows = [axis for axis in outline.independent if not draft.tiles.get(axis)]
     if not rows or any(isinstance(loop, kernel.FoldOp) for loop in outline.loops):
         return
-    row = rows[-1]
-    summed = {axis for op in outline.reductions for axis in op.axes.data}
-    shares = len(outline.reductions) == 1 and any(
-        row not in access.axes and access.axes & summed & set(vector_axes) for access in outline.accesses
-    )
-    scans = any(loop.results for loop in outline.loops) and not vector_axes
+    operands = outline.reductions[0].operands if len(outline.reductions) == 1 else ()
+    loads = [load for value in operands for load in outline.loads_under(value)]
+    summed = {axis for op in outline.reductions for axis in op.axes.data if axis in vectors}
+    shares = any(rows[-1] not in load.axes and load.axes & summed for load in loads)
+    scans = any(loop.results for loop in outline.loops) and not vectors
     if (shares and draft.options.matrix_vector) or scans:
-        draft.tiles[row] = digits(min(4, draft.size(row)))
-        for axis in vector_axes:
-            draft.tiles[axis] = draft.vectors(axis, draft.tiles[axis][-1].size, 2)
+        draft.tiles[rows[-1]] = digits(min(4, draft.size(rows[-1])))
+        draft.tiles |= {axis: draft.vectors(axis, draft.tiles[axis][-1].size, 2) for axis in vectors}
 
 
 def _stage_shared(draft: CpuDraft) -> None:
-    """Keep a costly value in scratch if several loops along one row need it, as a softmax's do its
-    exponentials.
-    """
+    """Keep a costly value in scratch if several loops along a row need it, as a softmax's do its weights."""
     outline = draft.outline
     if outline.loops:
         return
-    nests = [op.operands for op in outline.reductions]
-    nests += ([op.value for op in outline.effects if isinstance(op, kernel.StoreOp)],)
-    cones = [outline.cone(values) for values in nests]
-    counts = Counter(op for cone in cones for op in cone)
+    stored = [op.value for op in outline.effects if isinstance(op, kernel.StoreOp)]
+    counts = Counter(
+        op for values in (stored, *(op.operands for op in outline.reductions)) for op in outline.cone(values)
+    )
     summed = {
         axis for op in outline.reductions for axis in op.axes.data if draft.size(axis) > draft.tile(axis)
     }
+    rows = max((draft.tile(axis) for axis in outline.independent), default=1)
     covered: set[NamedOp] = set()
     for op in reversed(outline.ops):
         if counts[op] < 2 or op in covered or not isinstance(op, kernel.ApplyOp | Reduction):
             continue
         cone = [each for each in outline.cone(op.results) if each.named.axes == op.named.axes]
         work = sum(cost(each) * outline.size(each.mentioned_axes()) for each in cone)
-        row = outline.size(op.named.axes - set(outline.independent)) * op.named.dtype.itemsize
-        wide = max((draft.tile(axis) for axis in outline.independent), default=1)
-        if op.named.axes & summed and work >= WORTH_STAGING and row * wide <= draft.target.l2_bytes:
+        row_bytes = outline.size(op.named.axes - set(outline.independent)) * op.named.dtype.itemsize
+        if op.named.axes & summed and work >= WORTH_STAGING and rows * row_bytes <= draft.target.l2_bytes:
             draft.staged[op.result] = {}
             covered.update(cone)
 
 
-def _stage_fold(draft: CpuDraft, fold: kernel.FoldOp, vector_axes: list[str]) -> None:
-    """Keep the operands of a block's reductions, and work out by whole vectors those that can be."""
-    outline, axis = draft.outline, fold.axis.data
-    scalar_rows = not any(draft.tiles.get(other) for other in outline.independent)
-    for op in fold.block.ops:
-        value: SSAValue | None = op.operands[0] if isinstance(op, Reduction) else None
-        if value is not None and axis in named_of(value).axes and not isinstance(value.owner, kernel.LoadOp):
-            inside = value.owner.parent_op() is fold
-            lanes = draft.lanes(named_of(value).dtype)
-            flat = inside and scalar_rows and named_of(value).axes.isdisjoint(vector_axes)
-            draft.staged[value] = {axis: digits(vector=lanes)} if flat else {}
+def _plan_fold(draft: CpuDraft, fold: kernel.FoldOp) -> None:
+    draft.blocks[fold.axis.data] = FOLD_BLOCK
+    draft.staged |= {value: {} for value in block_operands(fold)}
 
 
-def _block_reduction(draft: CpuDraft, op: Reduction, vector_axes: list[str]) -> None:
+def _block_reduction(draft: CpuDraft, op: Reduction, vectors: list[str]) -> None:
     outline = draft.outline
     axes = outline.in_order(op.axes.data)
-    if not axes or outline.loops:
+    # Each loop over blocks would fill the scratch of a shared value again.
+    shared = [value for value in draft.staged if not isinstance(value.owner, Reduction)]
+    if not axes or any(not named_of(value).axes.isdisjoint(axes) for value in shared):
         return
-    along = axes[-1]
-    columns = [axis for axis in vector_axes if axis in op.named.axes and axis in outline.independent]
-    strides = [abs(load.stride(along) or 0) for value in op.operands for load in outline.loads_under(value)]
-    shared = any(
-        not named_of(value).axes.isdisjoint(axes)
-        for value in draft.staged
-        if value.owner not in outline.reductions
-    )
-    if shared:
-        return
-    if (
-        columns
-        and draft.size(columns[0]) > 2 * draft.tile(columns[0])
-        and draft.size(along) >= 16
-        and max(strides, default=0) >= draft.size(columns[0])
-    ):
+    column = next((axis for axis in vectors if axis in op.named.axes and axis in outline.independent), None)
+    strides = [
+        abs(load.stride(axes[-1]) or 0) for value in op.operands for load in outline.loads_under(value)
+    ]
+    tall = draft.size(axes[-1]) >= 2 * ROWS_AT_ONCE
+    if column and tall and 2 * draft.tile(column) < draft.size(column) <= max(strides, default=0):
         # Down a strip of columns, each cache line would come from another page. Go along a few rows instead.
         draft.staged[op.result] = {}
-        draft.blocks[along] = 8
+        draft.blocks[axes[-1]] = ROWS_AT_ONCE
         width = draft.target.l1_bytes // 2 // op.named.dtype.itemsize
         share = -(-outline.size(outline.independent) // draft.target.cores)
-        draft.blocks[columns[0]] = draft.even_block(columns[0], min(width, max(share, 256)))
+        draft.blocks[column] = draft.even_block(column, min(width, max(share, 256)))
     elif op.named.dtype.is_float and (not isinstance(op, kernel.ReduceOp) or op.kind.data == "add"):
         # The block goes on the outermost axis that has to be cut for the rest to be short enough.
         steps = 1
@@ -200,29 +143,33 @@ def _block_reduction(draft: CpuDraft, op: Reduction, vector_axes: list[str]) -> 
             steps *= tiles
 
 
-def _share_out(draft: CpuDraft, vector_axes: list[str]) -> None:
+def _share_out(draft: CpuDraft) -> None:
     """Leave the innermost axes whole until they make a task, and share out the others."""
     outline = draft.outline
-    axes = outline.independent
-    points = max((outline.size(outline.axes(op)) for op in outline.ops), default=1) // max(
-        outline.size(axes), 1
-    )
-    transposed = [axis for axis in axes if draft.tile(axis) >= 8]
-    if len(transposed) == 2 and all(draft.size(axis) > 64 for axis in transposed):
-        draft.blocks |= dict.fromkeys(transposed, 64)
+    axes = [*(axis for axis in outline.independent if axis not in draft.order), *draft.order]
+    points = max((outline.size(outline.axes(op).difference(axes)) for op in outline.ops), default=1)
+    # A staged row is read back at once, while it is in L1.
+    staged_row = any(not isinstance(value.owner, Reduction) for value in draft.staged)
+    task = TASK_POINTS // 16 if staged_row else TASK_POINTS
     for place, axis in reversed(list(enumerate(axes))):
-        fixed = outline.extents[axis].is_constant
-        if axis in draft.blocks or not fixed or points * draft.size(axis) > TASK_POINTS:
-            draft.blocks.setdefault(axis, round_up(max(TASK_POINTS // max(points, 1), 1), draft.tile(axis)))
-            if (
-                fixed
-                and draft.size(axis) <= 2 * draft.blocks[axis]
-                and axis not in transposed
-                and points < TASK_POINTS
-                and place
-            ):
-                del draft.blocks[axis]
-                place -= 1
+        size = draft.size(axis)
+        if axis in draft.blocks or not outline.extents[axis].is_constant or points * size > 2 * task:
+            draft.blocks.setdefault(axis, round_up(max(task // max(points, 1), 1), draft.tile(axis)))
             draft.parallel = axes[: place + 1]
             return
-        points *= draft.size(axis)
+        points *= size
+
+
+def _prefetch_rows(draft: CpuDraft, vectors: list[str]) -> None:
+    """Only the first of a row's loops waits on memory. Let the busiest of the others fetch a later row."""
+    outline = draft.outline
+    stores = [
+        op for op in outline.effects if isinstance(op, kernel.StoreOp) and outline.effects[op] & set(vectors)
+    ]
+    if not (stores and outline.reductions and outline.independent and draft.leaves_cache) or outline.loops:
+        return
+    value = next(iter(draft.staged), stores[0].value)
+    axes, row = named_of(value).axes, outline.independent[-1]
+    row_bytes = outline.size(axes.difference(outline.independent)) * named_of(value).dtype.itemsize
+    if row not in vectors and row in axes and CACHE_LINE <= row_bytes <= draft.target.l2_bytes // 8:
+        draft.others.append(Action.of("prefetch", outline.name(value), row, -(-PREFETCH_BYTES // row_bytes)))

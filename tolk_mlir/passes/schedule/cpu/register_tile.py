@@ -1,0 +1,75 @@
+"""Choose a matrix product's register tile by counting instructions.
+
+One factor, the *panel*, is read by vectors along an axis of its own, the columns. The other is broadcast, an
+element for each of a few rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+
+from tolk_mlir.dialects import kernel
+from tolk_mlir.passes.schedule.cpu.common import CpuDraft
+from tolk_mlir.passes.schedule.outline import Access
+
+MOST_ROWS = 14
+"""Each row wants an address register."""
+MOST_VECTORS = 4
+
+
+class RegisterTile(NamedTuple):
+    cost: float
+    panel: SSAValue
+    broadcast: SSAValue
+    column: str
+    row: str
+    vectors: int
+    rows: int
+
+
+def _parts(extent: int, tile: int) -> list[tuple[int, int]]:
+    """The size and the count of the whole tiles, and of the remainder."""
+    return [(size, count) for size, count in ((tile, extent // tile), (extent % tile, 1)) if size and count]
+
+
+def step_cost(rows: int, vectors: int, row_tile: int, vector_tile: int) -> float:
+    """FMA slots for one step of the sum.
+
+    Fewer than eight accumulators cannot hide the FMA's latency. A row costs more than a vector, as it is a
+    stream of its own, and rows a power of two apart compete for one set of the cache.
+    """
+    return sum(
+        m * n * (max(r * v, r + v, 8) + (r + v) / 4)
+        for r, m in _parts(rows, row_tile)
+        for v, n in _parts(vectors, vector_tile)
+    ) * (1.04 if 7 < row_tile < rows else 1)
+
+
+def epilogue_accesses(draft: CpuDraft, op: kernel.ContractOp) -> list[Access]:
+    return [access for access in draft.outline.accesses if access.axes == op.named.axes]
+
+
+def best_register_tile(draft: CpuDraft, op: kernel.ContractOp) -> RegisterTile:
+    return min(_candidates(draft, op), key=lambda tile: tile.cost)
+
+
+def _candidates(draft: CpuDraft, op: kernel.ContractOp) -> Iterator[RegisterTile]:
+    outline, lanes = draft.outline, draft.lanes(op.named.dtype)
+    points = outline.size(outline.axes(op))
+    sides = list(zip((op.left, op.right), outline.own_axes(op), strict=True))
+    for (panel, columns), (broadcast, rows) in (sides[::-1], sides):
+        moved = [*outline.loads_under(panel), *epilogue_accesses(draft, op)]
+        for column in outline.in_order(columns):
+            count = -(-draft.size(column) // lanes)
+            moving = sum(outline.size(each.axes) * draft.access_cost(each, column, lanes) for each in moved)
+            moving *= 3 * count / draft.size(column)
+            for row in outline.in_order(rows):
+                steps = points / draft.size(row) / draft.size(column)
+                for vectors in range(1, min(count, MOST_VECTORS) + 1):
+                    most = min((draft.target.vector_registers - 1) // vectors - 1, MOST_ROWS, draft.size(row))
+                    for height in range(max(most - 3, 1), most + 1):
+                        cost = steps * step_cost(draft.size(row), count, height, vectors) + moving
+                        yield RegisterTile(cost, panel, broadcast, column, row, vectors, height)
