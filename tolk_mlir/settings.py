@@ -221,7 +221,6 @@ PARALLEL = integer(
     **_process("Processes that compile a large program; 0 works in the caller", shared_name=True),
 )
 THREADS = integer("THREADS", usable_cores(), minimum=1, **_process("Threads that run CPU kernels"))
-CUDA_PATH = string("CUDA_PATH", "", **_process("Where NVIDIA's tools are; empty looks in the usual places"))
 
 # Caches.
 CACHELEVEL = integer("CACHELEVEL", 2, **_process("The disk cache is on when positive"))

@@ -32,7 +32,7 @@ class Swap(RewritePattern):
 
     def match_and_rewrite(self, op, rewriter):
         if op.name == f"tolk.{self.old}":
-            rewriter.replace_op(
+            rewriter.replace(
                 op, tolk.ELEMENTWISE[self.new].make(op.operands, [tolk.tensor_of(op.results[0])])
             )
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import tolk_mlir as tk
 from tolk_mlir import settings
@@ -42,6 +43,7 @@ def attention(q, k, v):
     return e / e.sum(-1, keepdims=True) @ v
 
 
+FILTERS = np.arange(180, dtype=np.float32).reshape(20, 3, 3)
 FUNCTIONS = {
     "attention": attention,
     "matmul": lambda q, k, v: q.T @ k + 1,
@@ -49,6 +51,7 @@ FUNCTIONS = {
     "views": lambda q, k, v: np.pad(np.concatenate([q[::-1], k]).T, 2).reshape(-1)[1::3],
     "scan": lambda q, k, v: np.cumsum(q, 0).sum() + np.roll(k, 3, 1),
     "gather": lambda q, k, v: q[k.argmax(0)],
+    "windows": lambda q, k, v: np.einsum("ijab,cab->cij", sliding_window_view(q, (3, 3)), FILTERS),
     "sort": lambda q, k, v: np.sort(q, 0),
 }
 

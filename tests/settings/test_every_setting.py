@@ -1,5 +1,6 @@
 """Each declared setting needs a case here, which shows that it has the reach that it claims."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -29,13 +30,13 @@ def product(m, k, n, dtype=np.float16):
 
 
 LONG_SUM = case(np.sum, 1 << 20)
-MIX = case(lambda x, y: -x + np.sqrt(abs(y) + 1) * (x * y - 3), 64, 64)
+MIX = case(lambda x: np.tanh(x) + np.exp(np.exp(x)), 4096)
 
 # A value that is not the default, and a compilation that it changes.
 OUTPUT_CASES = {
     "ALLOW_TF32": (True, product(64, 64, 64, np.float32)),
-    "DEFAULT_FLOAT": ("float64", lambda: tk.jit(lambda x: x + x).lower([1.5, 2.5])),
-    "DEFAULT_INT": ("int64", lambda: tk.jit(lambda x: x + x).lower([1, 2])),
+    "DEFAULT_FLOAT": ("float64", case(lambda x: tk.ops.add(x, 1.5), 4, dtype=np.int8)),
+    "DEFAULT_INT": ("int64", case(lambda x: tk.ops.add(x, 1), 4, dtype=bool)),
     "DISABLE_FAST_IDIV": (False, case(lambda x: x // 7, 64, dtype=np.int32)),
     "DMC": (True, MIX),
     "EMULATED_DTYPES": ("float16", case(lambda x: x * x, 64, dtype=np.float16)),
@@ -46,7 +47,7 @@ OUTPUT_CASES = {
     "REDUCEOP_SPLIT_SIZE": (2, LONG_SUM),
     "REDUCEOP_SPLIT_THRESHOLD": (1 << 30, LONG_SUM),
     "SPLIT_REDUCEOP": (False, LONG_SUM),
-    "STAGE": (False, case(np.matmul, (256, 256), (256, 256))),
+    "STAGE": (False, product(256, 256, 256)),
     "TC": (0, product(64, 64, 64)),
     "TC_MIN_GLOBALS": (1 << 20, product(2048, 64, 2048)),
     "TC_OPT": (0, product(61, 61, 61)),
@@ -62,7 +63,6 @@ PROCESS_VALUES = {
     "CACHESIZE": 1 << 20,
     "CCACHE": False,
     "CHECK_OOB": True,
-    "CUDA_PATH": "elsewhere",
     "DBGTV": "1",
     "DEBUG": 7,
     "DEBUG_LINEARIZE": True,
@@ -100,6 +100,13 @@ def test_a_process_setting_leaves_the_program_as_it_is(name, tmp_path, monkeypat
         table.GRAPHS.forget()
     with settings.context({name: PROCESS_VALUES[name]}):
         assert lower().program == usual
+
+
+def test_llvm_does_not_merge_the_accesses_that_we_left_apart():
+    lower = case(lambda x: x + 1, 1 << 20, device=GPU)
+    assert ".v4." in lower().text("asm")
+    with settings.context(DMC=True):
+        assert not re.search(r"\.v[24]\.", lower().text("asm"))
 
 
 def test_a_jitted_function_follows_the_settings_of_each_call():
