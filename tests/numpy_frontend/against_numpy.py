@@ -8,6 +8,7 @@ import numpy as np
 import tolk_mlir as tk
 from tolk_mlir import interpreter
 from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.frontends.numpy.recipe import MISS
 from tolk_mlir.frontends.numpy.variant import trace_call
 
 DTYPES = [dtype.numpy for dtype in DType]
@@ -44,9 +45,15 @@ def assert_same(actual, expected):
 def interpreted(function, dynamic=None):
     """Like `tk.jit`, but the graph is interpreted."""
 
+    variants = []
+
     def call(*args, **kwargs):
-        variant, (inputs, needs) = trace_call(function, args, kwargs, dynamic or {}, {})
-        variant.module.verify()
+        variant = next((v for v in variants if v.gather(args, kwargs) is not MISS), None)
+        if variant is None:
+            variant, _ = trace_call(function, args, kwargs, dynamic or {}, {})
+            variant.module.verify()
+            variants.append(variant)
+        inputs, needs = variant.gather(args, kwargs)
         return variant.rebuild(interpreter.run(variant.module, *inputs), *needs)
 
     return call

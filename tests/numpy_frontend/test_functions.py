@@ -73,6 +73,8 @@ np.roll(v, 3), np.roll(x, -25), np.roll(x, (1, 2), (0, 1)), np.roll(v, i[0]), np
 np.repeat(v, 3), x.repeat(2, 0), np.repeat(j, [2, 0], 0), np.tile(v, 2), np.tile(x, (2, 1, 3)), np.resize(v, (5, 9))
 np.pad(x, 2), np.pad(x, ((1, 0), (0, 3)), constant_values=7), np.pad(j, (1, 2), constant_values=((1, 2), (3, 4)))
 np.pad(x, 9, "reflect"), np.pad(x, 9, "symmetric"), np.pad(x, (9, 1), "wrap"), np.pad(x, 2, "edge")
+np.pad(x, (6, 2), "reflect"), np.pad(x, (7, 0), "symmetric"), np.pad(t, ((0, 0), (5, 1), (0, 4)), "wrap")
+np.insert(x, -2, 1, 1), np.insert(x, 3, v, 0), np.digitize(x, [0, 1]), np.digitize(k, [3, 1, 0], True), round(x[0, 0], 1)
 np.pad(v, 2, constant_values=z), np.pad(e, 1), np.pad(x[:1], 2, "reflect")
 sliding_window_view(v, 4).sum(-1), sliding_window_view(x, (2, 3))[::2], sliding_window_view(t, 2, 1)
 x[2], x[-1, 3], x[1:5, ::-2], x[..., None, 4], x[5:1], x[-99:99:3], x[4::-1], x[:, 17:2:-5], z[()], z[...], x[0, 0, ...]
@@ -104,6 +106,7 @@ x[:, :4].ravel()[0] = 7; x[2].ravel()[1] = 8; v[::2].ravel()[0] = 9; v[::2].resh
 r = x.reshape(-1); x[0] = 0; return r
 r = x.T.reshape(-1); x[0] = 0; return r
 r = x[2]; x *= 2; return r
+r = x.view(np.int32).reshape(-1); x[0] = 0; return r
 r = x[2, 3]; r += 1; return r
 r = x[i]; r += 1; return r
 r = x[i[0]]; r += 1; x[i[1]][3] = 0; return r
@@ -126,6 +129,7 @@ np.multiply.at(x[::-1], (slice(None), i), 2)
 np.add(x, y, out=x); np.exp(v, out=y[0]); np.multiply(x, 2, out=y, where=k > 0)
 np.matmul(s, s, out=s); np.sum(x, 0, out=v); np.max(x, 0, w); np.clip(y, 0, 1, out=y); np.cumsum(k, 0, out=k)
 s @= s
+r = np.zeros(19, like=x); np.sum(x, 0, out=r); np.concatenate([v[:9], v[:10]], out=w); np.stack([v] * 7, out=y); return r
 k[0] = v * 3; k //= 2; k <<= 1
 x.fill(2); v.sort(); np.copyto(y, w, where=k > 0); np.fill_diagonal(s, v[:4]); np.put(w, [1, 3], 5)
 np.put_along_axis(x, k[:, :1] % 19, 9, 1); np.putmask(y, k > 0, v); np.nan_to_num(n, copy=False)
@@ -198,11 +202,23 @@ def test_as_numpy_with_dynamic_sizes(body):
         }
         for name, array in zip(names, arguments, strict=True)
     }
+    run = interpreted(function, dynamic)
     if "np.delete" in body:
         with pytest.raises(ValueError, match="dynamic size"):
-            interpreted(function, dynamic)(*arguments)
-    else:
-        agrees(function, *arguments, run=interpreted(function, dynamic))
+            run(*arguments)
+        return
+    for rows, columns in ((7, 19), (6, 17), (1, 19), (7, 1), (0, 19), (7, 0)):
+        sizes = {7: slice(rows), 19: slice(columns)}
+        smaller = [a[(*(sizes.get(size, slice(None)) for size in a.shape), ...)].copy() for a in arguments]
+        try:
+            function(*(array.copy() for array in smaller))
+        except ZeroDivisionError:
+            assert "np.average" in body  # Its weights sum to zero, which only their values show.
+        except (ValueError, IndexError):
+            with pytest.raises((ValueError, IndexError)):
+                run(*smaller)
+        else:
+            agrees(function, *smaller, run=run)
 
 
 @pytest.mark.parametrize("body", MISTAKES.strip().split("\n"))

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import math
+import sys
 import threading
 import types
 import weakref
@@ -199,6 +200,28 @@ def test_whatever_leads_to_an_array_or_a_number_is_followed():
         agrees(function, x, run=compiled)
         agrees(function, x, run=compiled)
     assert type(model.layers[0]["bias"]) is type(module.table) is np.ndarray
+
+
+def test_decorators_imports_and_mappings_are_followed(monkeypatch):
+    module = types.ModuleType("tables")
+    module.table, held = normal(3), normal(3, seed=1)
+    monkeypatch.setitem(sys.modules, "tables", module)
+    monkeypatch.setitem(globals(), "STATE", normal(3, seed=2))
+    chained, proxy = (
+        collections.ChainMap({"a": normal(3, seed=3)}),
+        types.MappingProxyType({"b": normal(3, seed=4)}),
+    )
+
+    @np.errstate(all="ignore")
+    def function(x):
+        from tables import table
+
+        return x + table * 2 + held * 3 + globals()["STATE"] * 4 + chained["a"] * 5 + proxy["b"] * 6
+
+    compiled = tk.jit(function)
+    for changed in (np.empty(3), module.table, held, STATE, chained["a"], proxy["b"]):
+        changed.fill(7)
+        agrees(function, normal(3), run=compiled)
 
 
 def test_a_captured_array_that_python_reads_is_a_checked_constant():

@@ -79,6 +79,18 @@ def test_narrow_floats_keep_their_type(case, dtype, device):
     assert check(function, *narrow, device=device)(*narrow).dtype == dtype
 
 
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "bfloat16", "float32"])
+@pytest.mark.parametrize("largest", [True, False])
+def test_topk_keeps_ties_in_order_and_nan_greatest(dtype, largest, device):
+    pool = [0, 1, 3] + [-0.0, -2, np.inf, -np.inf, np.nan] * ("float" in dtype)
+    x = np.random.default_rng(0).choice(pool, (40, 21)).astype(dtype)
+    ranks = np.searchsorted(np.unique(x.astype(float)), x.astype(float))
+    for k in (5, 20):
+        values, positions = tk.jit(tk.nn.topk, device=device)(x, k, -1, largest)
+        assert_same(positions, np.argsort(-ranks if largest else ranks, kind="stable")[:, :k])
+        assert values.tobytes() == np.take_along_axis(x, positions, -1).tobytes()
+
+
 def test_on_plain_arrays():
     weights = np.exp(ROWS - ROWS.max(1, keepdims=True))
     assert_same(tk.nn.softmax(ROWS, 1), weights / weights.sum(1, keepdims=True))

@@ -92,8 +92,8 @@ def test_small_powers_avoid_pow(exponent):
 @pytest.mark.parametrize(
     "reduction",
     [np.sum, np.prod, np.max, np.min, np.mean, np.var, np.std, np.any, np.all, np.argmax, np.argmin,
-     np.cumsum, np.cumprod, np.sort, np.nansum, np.count_nonzero, np.linalg.norm, np.median, np.diff, np.round,
-     np.tril],
+     np.cumsum, np.cumprod, np.sort, np.nansum, np.count_nonzero, np.linalg.norm, np.median, np.diff,
+     np.round, np.tril],
 )  # fmt: skip
 def test_reduction_dtypes(reduction):
     for dtype in DTYPES:

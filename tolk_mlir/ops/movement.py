@@ -142,6 +142,11 @@ def _along(x: Value, axis: int, extent: Index, place: Index) -> Value:
     return reindex(x, replaced(x.shape, axis, extent), replaced(tolk.coordinates(x.ndim), axis, place))
 
 
+def _part(x: Value, axis: int, start: Index, length: Index, step: int = 1) -> Value:
+    steps = [step if other == axis else 1 for other in range(x.ndim)]
+    return strided_slice(x, replaced([ZERO] * x.ndim, axis, start), replaced(x.shape, axis, length), steps)
+
+
 def window(x: Operand, axes: Axes, sizes: Sizes, steps: Any = None, dilations: Any = None) -> Value:
     """Sliding windows: each of `axes` counts the windows, and a new last axis for each runs through one."""
     value, graph, lengths = lift(x), current(), checked_shape(sizes)
@@ -177,8 +182,10 @@ def roll(x: Operand, shift: Any, axis: int) -> Value:
     value = lift(x)
     axis = axis_of(axis, value.ndim)
     extent = value.shape[axis]
-    place = tolk.coordinates(value.ndim)[axis] + -current().extent(shift) % extent
-    return _along(value, axis, extent, place % extent)
+    # Slices load as vectors, where an index with a remainder in it would be a gather.
+    moved = current().extent(shift) % extent
+    head, tail = _part(value, axis, ZERO, extent - moved), _part(value, axis, extent - moved, moved)
+    return concatenate([tail, head], axis)
 
 
 def repeat(x: Operand, count: Any, axis: int) -> Value:
@@ -205,9 +212,9 @@ def pad(x: Operand, widths: Sequence[Sizes], mode: str = "constant", fill: Opera
     if shape == value.shape:
         return value
     if mode != "constant":
-        axes = zip(tolk.coordinates(value.ndim), before, value.shape, shape, strict=True)
-        position = [d if n == m else _extended(d - low, low, n, m, mode) for d, low, n, m in axes]
-        return reindex(value, shape, position)
+        for axis, (low, high) in reversed(list(enumerate(pairs))):
+            value = value if low == high == 0 else _extended(value, axis, low, high, mode)
+        return value
     filler = lift(fill, value.dtype)
     source = filler.ssa.owner
     known = isinstance(source, tolk.ConstantOp)
@@ -219,20 +226,25 @@ def pad(x: Operand, widths: Sequence[Sizes], mode: str = "constant", fill: Opera
     return padded
 
 
-def _extended(place: Index, low: Index, extent: Index, padded: Index, mode: str) -> Index:
-    """Where `place`, which may lie before or after an axis, takes its element from."""
-    graph = current()
+def _extended(x: Value, axis: int, low: Index, high: Index, mode: str) -> Value:
+    """`x` with borders on one axis that are made of its own elements."""
+    graph, extent, repeated = current(), x.shape[axis], int(mode != "reflect")
+    if mode not in ("edge", "wrap", "reflect", "symmetric"):
+        refuse("pad", f"the padding mode {mode!r} is not supported: concatenate the border instead")
     graph.require(extent - 1, ValueError("can't extend empty axis using modes other than 'constant'"))
     if mode == "edge":
-        return minimum(maximum(place, 0), extent - 1)
-    if mode == "wrap":
-        return (place + low * extent) % extent
-    if mode not in ("reflect", "symmetric"):
-        refuse("pad", f"the padding mode {mode!r} is not supported: concatenate the border instead")
-    repeated = int(mode == "symmetric")
-    period = maximum(2 * (extent - 1 + repeated), 1)
-    folded = (place + low * period) % period
-    return minimum(folded, period - repeated - folded)
+        return concatenate([_along(x, axis, low, ZERO), x, _along(x, axis, high, extent - 1)], axis)
+    if all(graph.proves(extent - 1 + repeated - width) for width in (low, high)):
+        if mode == "wrap":
+            return concatenate([_part(x, axis, extent - low, low), x, _part(x, axis, ZERO, high)], axis)
+        first, last = _part(x, axis, low - repeated, low, -1), _part(x, axis, extent - 2 + repeated, high, -1)
+        return concatenate([first, x, last], axis)
+    # A border may be longer than the axis, and so repeat.
+    period = extent if mode == "wrap" else maximum(2 * (extent - 1 + repeated), 1)
+    place = (tolk.coordinates(x.ndim)[axis] - low + low * period) % period
+    return _along(
+        x, axis, low + extent + high, place if mode == "wrap" else minimum(place, period - repeated - place)
+    )
 
 
 def concatenate(parts: Sequence[Operand], axis: int = 0) -> Value:

@@ -12,8 +12,8 @@ from tolk_mlir.dialects.attributes import Tensor
 from tolk_mlir.ops.elementwise import isfinite, isnan, widened
 from tolk_mlir.ops.graph import current
 from tolk_mlir.ops.indexing import index, take_along_axis
-from tolk_mlir.ops.movement import Axes, axes_of, axis_of, flip, moveaxis, reshape
-from tolk_mlir.ops.values import Operand, Value, apply, emit, iota, lift, where
+from tolk_mlir.ops.movement import Axes, axes_of, axis_of, concatenate, flip, moveaxis, reshape
+from tolk_mlir.ops.values import Operand, Value, apply, bitcast, emit, iota, lift, where
 
 
 def combiner(kind: str, dtype: DType) -> str:
@@ -78,16 +78,19 @@ def logsumexp(x: Operand, axes: Axes = None, keepdims: bool = False) -> Value:
     return lift(total + reshape(top, total.shape), dtype)
 
 
+def _positions(x: Value, axis: int) -> Value:
+    """Each element's place along an axis. As narrow as the elements, they fill as many vector lanes."""
+    narrow = x.dtype.bits <= 32 and current().proves(2**31 - 1 - x.shape[axis])
+    return lift(iota(x.shape, axis), DType.I32 if narrow else DType.I64)
+
+
 def _first_extreme(kind: str, x: Operand, axis: int, keepdims: bool) -> Value:
     value = lift(x)
     axis = axis_of(axis, value.ndim)
     require_elements(value, axis, f"attempt to get arg{kind} of an empty sequence")
     found = apply("eq", value, reduce(kind, value, axis, keepdims=True))
     found = found | isnan(value) if value.dtype.is_float else found
-    extent = value.shape[axis]
-    # Positions as narrow as the values fill the same number of vector lanes.
-    dtype = DType.I32 if extent.is_constant and int(extent) < 2**31 and value.dtype.bits <= 32 else DType.I64
-    positions = where(found, lift(iota(value.shape, axis), dtype), number(extent))
+    positions = where(found, _positions(value, axis), number(value.shape[axis]))
     return lift(reduce("min", positions, axis, keepdims), DType.I64)
 
 
@@ -119,6 +122,30 @@ def sort(x: Operand, axis: int = -1, descending: bool = False) -> tuple[Value, V
     return moveaxis(values, -1, axis), moveaxis(positions, -1, axis)
 
 
+FEW_ROUNDS, MOST_ROUNDS = 16, 64
+"""Picking elements one at a time beats a sort, but a round is more code: only a long row repays many."""
+
+
+def _ordered(x: Value) -> Value:
+    """Integers that compare as a sort compares these elements: NaN is greatest, and the zeros are equal."""
+    if not x.dtype.is_float:
+        return x
+    bits = bitcast(x, DType(f"i{x.dtype.bits}"))
+    return where(isnan(x), bits.dtype.highest, where(bits < 0, bits.dtype.lowest - bits, bits))
+
+
+def _greatest_positions(keys: Value, axis: int, count: int) -> Value:
+    places, end = _positions(keys, axis), number(keys.shape[axis])
+    top = reduce("max", keys, axis, keepdims=True)
+    found = [reduce("min", where(apply("eq", keys, top), places, end), axis, keepdims=True)]
+    for _ in range(count - 1):
+        # What is left follows the last pick in the order, so no round needs a mask of all the earlier ones.
+        left = (keys < top) | (apply("eq", keys, top) & (places > found[-1]))
+        top = reduce("max", where(left, keys, keys.dtype.lowest), axis, keepdims=True)
+        found.append(reduce("min", where(left & apply("eq", keys, top), places, end), axis, keepdims=True))
+    return lift(concatenate(found, axis), DType.I64)
+
+
 def topk(
     input: Operand, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Value, Value]:
@@ -127,8 +154,9 @@ def topk(
     axis, wanted = axis_of(dim, value.ndim), graph.extent(k)
     for room in (wanted, value.shape[axis] - wanted):
         graph.require(room, ValueError(f"k = {wanted} is out of range for {value.shape[axis]} elements"))
-    if wanted == 1 and largest:
-        best = argmax(value, axis, keepdims=True)
+    most = FEW_ROUNDS if graph.proves(wanted * MOST_ROUNDS - value.shape[axis]) else MOST_ROUNDS
+    if wanted.is_constant and 0 < int(wanted) <= most:
+        best = _greatest_positions(_ordered(value) if largest else ~_ordered(value), axis, int(wanted))
         return take_along_axis(value, best, axis), best
     key = (*[slice(None)] * axis, slice(wanted))
     values, positions = sort(value, axis, descending=bool(largest))

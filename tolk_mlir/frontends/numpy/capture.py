@@ -8,15 +8,18 @@ array that only a class leads to cannot be replaced: it becomes a constant, and 
 
 from __future__ import annotations
 
+import array
 import copy
 import pickle
+import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from types import (
     CellType,
     FunctionType,
+    MappingProxyType,
     MethodType,
     ModuleType,
 )
@@ -35,6 +38,7 @@ from tolk_mlir.frontends.numpy.objects import (
     attributes,
     fetch,
     is_array,
+    is_installed,
     is_name,
     is_opaque,
     is_plain,
@@ -87,6 +91,9 @@ class Capture:
             for node in self.nodes:
                 self._expand(node)
         waiting = [node for node in self.nodes if is_opaque(node.item)]
+        waiting += (
+            child for node in self.nodes for edge, child in node.edges.items() if edge.kind == "import"
+        )
         while waiting:
             if not (node := waiting.pop()).pinned:
                 node.pinned = True
@@ -118,7 +125,7 @@ class Capture:
             if not is_argument and not is_record(item) and is_plain(item):
                 values = f"list({variable}.values())" if isinstance(item, dict) else f"list({variable})"
                 recipe.check(f"same({values}, {recipe.constant(recipe.evaluate(values))})")
-        elif isinstance(item, set | bytearray):
+        elif isinstance(item, set | bytearray | array.array):
             recipe.check_value(variable, copy.copy(item))
         elif type(item).__module__.startswith("numpy.random") and hasattr(item, "normal"):
             self._generators.append(item)
@@ -173,63 +180,90 @@ class Capture:
         item, variable = node.item, node.variable
         if isinstance(item, ATOMS) or is_array(item):
             return
-        if isinstance(item, tuple | list | deque | dict):
+        if isinstance(item, tuple | list | deque | dict | MappingProxyType):
             if not node.edges and (node.is_argument or not is_plain(item)):
-                for key in item if isinstance(item, dict) else range(len(item)):
+                for key in item if isinstance(item, dict | MappingProxyType) else range(len(item)):
                     text = key if type(key) is int else self.recipe.constant(key)
                     yield Edge("item", key, f"{variable}[{text}]"), item[key]
         elif isinstance(item, FunctionType) and ORIGINAL not in vars(item):
-            if is_users(item.__globals__.get("__name__")):
-                yield from self._function_edges(item, variable)
+            yield from self._function_edges(item, variable)
         elif parts := parts_of(item):
             yield from ((Edge("part", name, f"{variable}.{name}"), getattr(item, name)) for name in parts)
-        elif isinstance(item, type | ModuleType):
-            if is_users(item.__module__ if isinstance(item, type) else item.__name__):
-                for name, value in list(vars(item).items()):
-                    special = (
-                        isinstance(item, type) and name.startswith("__") and isinstance(value, FunctionType)
-                    )
-                    special &= name not in _CONSTRUCTORS or id(item) in self._named
-                    if special or (name in self._attributes and is_name(name)):
-                        yield Edge("attribute", name, f"{variable}.__dict__[{name!r}]"), value
-                for number, base in enumerate(item.__bases__ if isinstance(item, type) else ()):
-                    if is_users(base.__module__):
-                        yield Edge("part", number, f"{variable}.__bases__[{number}]"), base
-            elif isinstance(item, ModuleType):
-                for name in sorted(self._attributes):
-                    if id(value := vars(item).get(name)) in STAND_INS:
-                        yield Edge("attribute", name, f"{variable}.{name}"), value
+        elif isinstance(item, type):
+            yield from self._class_edges(item, variable) if is_users(item.__module__) else ()
+        elif isinstance(item, ModuleType):
+            for name in sorted(filter(is_name, vars(item).keys() & self._mentioned(node))):
+                if is_users(item.__name__) or id(vars(item)[name]) in STAND_INS:
+                    yield Edge("attribute", name, f"{variable}.{name}"), vars(item)[name]
         else:
-            everything = is_record(item) or not self._attributes.isdisjoint(("vars", "__dict__", "getattr"))
+            everything = is_record(item) or isinstance(item, Container)
+            everything |= not self._attributes.isdisjoint(("vars", "__dict__", "getattr"))
             for name, value in attributes(item).items():
                 if everything or name in self._attributes:
                     yield Edge("attribute", name, f"{variable}.{name}"), value
         if not isinstance(item, type) and is_users(type(item).__module__):
             yield Edge("part", "__class__", f"type({variable})"), type(item)
 
+    def _mentioned(self, module: Node) -> set[str]:
+        """The attributes of a module that matter. For a large package, only those that its users mention."""
+        names: set[str] = set()
+        holders = [module]
+        for holder in holders:
+            if isinstance(holder.item, FunctionType) and is_installed(module.item):
+                names |= names_in(holder.item.__code__).attributes
+            elif isinstance(holder.item, ModuleType):
+                holders += [parent for parent in holder.parents if parent not in holders]
+            else:
+                return self._attributes
+        return names
+
+    def _class_edges(self, kind: type, variable: str) -> Iterator[tuple[Edge, Any]]:
+        for name, value in list(vars(kind).items()):
+            implicit = name.startswith("__") and isinstance(value, FunctionType)
+            implicit &= name not in _CONSTRUCTORS or id(kind) in self._named
+            if implicit or (name in self._attributes and is_name(name)):
+                yield Edge("attribute", name, f"{variable}.__dict__[{name!r}]"), value
+        for number, base in enumerate(kind.__bases__):
+            if is_users(base.__module__):
+                yield Edge("part", number, f"{variable}.__bases__[{number}]"), base
+
     def _function_edges(self, function: FunctionType, variable: str) -> Iterator[tuple[Edge, Any]]:
-        names, space = names_in(function.__code__), self.recipe.constant(function.__globals__)
-        self._attributes |= names.attributes | set(function.__code__.co_freevars)
-        self._read |= names.read
-        for name in sorted(names.globals & function.__globals__.keys()):
-            yield Edge("global", name, f"{space}[{name!r}]"), function.__globals__[name]
-        if self._dynamic and "len" in names.globals and "len" not in function.__globals__:
-            yield Edge("global", "len", "len"), len
-        for number, cell in enumerate(function.__closure__ or ()):
+        module, names = function.__globals__.get("__name__"), names_in(function.__code__)
+        if is_users(module):
+            self._attributes |= names.attributes | set(function.__code__.co_freevars)
+            self._read |= names.read
+        # A library's function may be a decorator's wrapper, with the user's function in its closure.
+        for number, cell in enumerate(
+            () if str(module).startswith("tolk_mlir.") else function.__closure__ or ()
+        ):
             if cell != CellType():
                 yield (
                     Edge("cell", number, f"{variable}.__closure__[{number}].cell_contents"),
                     cell.cell_contents,
                 )
+        if not is_users(module):
+            return
+        space = self.recipe.constant(function.__globals__)
+        for name in sorted(names.globals & function.__globals__.keys()):
+            yield Edge("global", name, f"{space}[{name!r}]"), function.__globals__[name]
+        if self._dynamic and "len" in names.globals and "len" not in function.__globals__:
+            yield Edge("global", "len", "len"), len
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 yield Edge("attribute", name, f"{variable}.{name}"), getattr(function, name)
+        for name in sorted(filter(is_users, names.imports)):
+            if name in sys.modules:
+                yield (
+                    Edge("import", name, f"{self.recipe.constant(sys.modules)}[{name!r}]"),
+                    sys.modules[name],
+                )
+            else:
+                self.recipe.check(f"{name!r} not in {self.recipe.constant(sys.modules)}")
 
     def random_state(self) -> bytes:
         """Changes if the function draws from a generator that it names, or from NumPy's global one."""
-        return pickle.dumps(
-            [*self._generators, np.random.get_state() if "random" in self._attributes else None]
-        )
+        shared = np.random.get_state() if "random" in self._attributes else None
+        return pickle.dumps([*self._generators, shared])
 
     def replace(self, node: Node, stand_in: Any) -> None:
         """Have the function see `stand_in` for this array or number."""
@@ -262,7 +296,7 @@ class Capture:
             return node.stand_in
         node.stand_in = clone = self._clone(node)
         for edge, child in node.edges.items():
-            if child.replaced:
+            if child.replaced and edge.kind != "import":
                 assign(clone, edge, self.build(child))
         return clone
 

@@ -171,9 +171,9 @@ def astype(
 ) -> Any:
     if not np.can_cast(x.dtype, dtype_of(dtype).numpy, casting):
         raise TypeError(f"Cannot cast array data from {x.dtype} to {np.dtype(dtype)} by the rule {casting!r}")
-    return (
-        lift(x, dtype_of(dtype)) if x.is_scalar else array(x, np.dtype(dtype), copy=copy or None, order=order)
-    )
+    if x.is_scalar:
+        return x.graph.present(lift(x, dtype_of(dtype)))
+    return array(x, np.dtype(dtype), copy=copy or None, order=order)
 
 
 def view(x: Tracer, dtype: Any = None) -> Tracer:

@@ -57,7 +57,7 @@ def _call(key: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         trace.peeked.pop()
     handler, signature = FUNCTIONS[key]
     given = {word: item for word, item in kwargs.items() if item is not np._NoValue}
-    out = None if isinstance(key, str) else given.pop("out", None)
+    out = None if "out" in signature.parameters else given.pop("out", None)
     try:
         bound = signature.bind(*args, **given)
     except TypeError as error:

@@ -7,7 +7,14 @@ import keyword
 import sys
 from collections import deque
 from functools import partial
-from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import (
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,9 +45,13 @@ def is_users(module: Any) -> bool:
     return bool(standard and file and not file.startswith(sys.base_prefix))
 
 
+def is_installed(module: ModuleType) -> bool:
+    return "-packages/" in (getattr(module, "__file__", None) or "")
+
+
 class Edge(NamedTuple):
     kind: str
-    """`item`, `attribute`, `global`, `cell`, or `part` for one that cannot be assigned to."""
+    """`item`, `attribute`, `global`, `cell`, or `import` or `part` for one that cannot be assigned to."""
     key: Any
     python: str
     """The expression for the target, which for the first four kinds can be assigned to."""
@@ -65,7 +76,7 @@ def is_plain(item: Any) -> bool:
 
 def is_opaque(item: Any) -> bool:
     """A class or a wrapper, of which no copy can be made that holds other things."""
-    return isinstance(item, type) or parts_of(item) == ("__wrapped__",)
+    return isinstance(item, type | MappingProxyType) or parts_of(item) == ("__wrapped__",)
 
 
 def parts_of(item: Any) -> tuple[str, ...]:

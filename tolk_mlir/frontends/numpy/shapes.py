@@ -162,6 +162,8 @@ def fill_diagonal(a: Tracer, val: Any) -> None:
     filler = operand(val)
     if not values.is_weak(filler):
         flat = movement.flatten(filler)
+        if active().same(flat.size, 0):
+            return
         filler = movement.reindex(flat, length, [coordinates(1)[0] % flat.size])
     a.view_by(lambda value: movement.reindex(value, length, coordinates(1) * a.ndim)).write(None, filler)
 
@@ -354,7 +356,8 @@ def put(a: Any, ind: Any, v: Any) -> None:
     if type(a) is not Tracer:
         unsupported("np.put into an ordinary array", (ind, v), "make that array with like=")
     places = movement.flatten(traced(ind))
-    a.view_by(movement.flatten)[places] = resize(traced(v, a.dtype), places.shape)
+    if traced(v).size:
+        a.view_by(movement.flatten)[places] = resize(traced(v, a.dtype), places.shape)
 
 
 @implements(np.resize)
@@ -372,6 +375,20 @@ def delete(arr: Tracer, obj: Any, axis: Any = None) -> Value:
     return take(
         arr, np.delete(np.arange(size), np.asarray(obj) if type(obj) in (Tracer, Number) else obj), axis
     )
+
+
+@implements(np.insert)
+def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Value:
+    source = ravel(traced(arr)) if axis is None else traced(arr)
+    axis, size = axis_of(axis or 0, source.ndim), source.shape[axis or 0]
+    if not isinstance(obj, int | np.integer):
+        unsupported("np.insert at several places", (arr, obj, values), "use np.concatenate")
+    if not -size <= obj <= size:
+        raise IndexError(f"index {obj} is out of bounds for axis {axis} with size {size}")
+    new = lift(traced(values, source.dtype), source.value.dtype)
+    new = movement.moveaxis(movement.expand_dims(new, range(source.ndim - new.ndim)), 0, axis)
+    middle = broadcast_to(new, movement.replaced(source.value.shape, axis, new.shape[axis]))
+    return concatenate([source[along(axis, slice(obj))], middle, source[along(axis, slice(obj, None))]], axis)
 
 
 @implements(np.meshgrid)

@@ -15,6 +15,7 @@ from tolk_mlir.algebra.index import ONE, Index
 from tolk_mlir.frontends.numpy import ufuncs
 from tolk_mlir.frontends.numpy.dispatch import implements, unsupported
 from tolk_mlir.frontends.numpy.shapes import along, ravel
+from tolk_mlir.frontends.numpy.trace import active
 from tolk_mlir.frontends.numpy.tracer import METHODS, Tracer, operand, traced
 from tolk_mlir.ops import indexing, movement, reductions, values
 from tolk_mlir.ops.elementwise import isnan
@@ -235,6 +236,8 @@ def _with_nan(result: Value, rows: Value, a: Tracer, axis: Any, keepdims: bool) 
 def median(
     a: Tracer, axis: Any = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False
 ) -> Value:
+    if not active().decide(reductions.count(a.value, axis) - 1):
+        return mean(a, axis, keepdims=keepdims)
     rows, count = _sorted_rows(a, axis)
     value, kind = _for_moments(Tracer(rows), None)
     low, high = (indexing.index(value, (..., place)) for place in ((count - 1) // 2, count // 2))

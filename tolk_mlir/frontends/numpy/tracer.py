@@ -146,8 +146,10 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         return [(step - offset.evaluate(origin)) // base.dtype.itemsize for step in steps]
 
     def _at_origin(self) -> Tracer:
-        """This view, or if a traced integer picked it, the like of it at position 0."""
+        """This view, or one with its strides that view ops alone make: of the same dtype, at position 0."""
         picked = self._selection
+        if self.parent is not None and self.parent.dtype != self.dtype:
+            return self.parent.view_by(lift)
         if picked is None or not picked.arrays or self.parent is None:
             return self
         key = tuple(0 if axis in picked.arrays else slice(None) for axis in range(len(picked.kept)))
@@ -288,10 +290,13 @@ class Tracer(Traced, NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         self._concrete("branched on")
 
-    def __index__(self) -> int:
+    def __index__(self, *position: Any) -> int:
         self._concrete("a Python number", "Keep it an array, as in x.astype(np.float32)")
 
     __int__ = __float__ = __complex__ = item = tolist = __index__
+
+    def __round__(self, digits: Any = None) -> Any:
+        return int(self) if digits is None else np.round(self, digits)  # type: ignore[call-overload]
 
     def __contains__(self, item: Any) -> bool:
         self._concrete("searched by `in`", "Use np.isin")
@@ -299,8 +304,8 @@ class Tracer(Traced, NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         self._concrete(
             "made an ordinary array",
-            "For ordinary[x] write np.asarray(ordinary, like=x)[x]; give np.array, np.asarray and arrays "
-            "that are assigned to like=x; for np.float32(x) write x.astype(np.float32)",
+            "For ordinary[x] write np.asarray(ordinary, like=x)[x], for np.float32(x) write x.astype(...), "
+            "join a list with np.stack, and give like=x to np.array and to arrays that are assigned to",
         )
 
     def __getattr__(self, name: str) -> Any:

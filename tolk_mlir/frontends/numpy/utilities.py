@@ -152,7 +152,8 @@ def choose(a: Any, choices: Any, out: Any = None) -> Any:
 
 @implements(np.putmask)
 def putmask(a: Any, mask: Any, values: Any) -> None:
-    np.copyto(a, Tracer(resize(traced(values, a.dtype), a.shape)), "safe", traced(mask).reshape(a.shape))
+    if traced(values).size:
+        np.copyto(a, Tracer(resize(traced(values, a.dtype), a.shape)), "safe", traced(mask).reshape(a.shape))
 
 
 @implements(np.isin)
@@ -180,6 +181,13 @@ def searchsorted(a: Any, v: Any, side: str = "left") -> Value:
         less = (first < second) | (elementwise.isnan(second) & ~elementwise.isnan(first))
         before = values.where((further <= count) & (less if side == "left" else ~less), further, before)
     return before
+
+
+@implements(np.digitize)
+def digitize(x: Any, bins: Any, right: bool = False) -> Value:
+    edges, side = traced(bins), "left" if right else "right"
+    falling = edges.size - searchsorted(edges[::-1], x, side)
+    return values.where(np.any(edges[:1] > edges[-1:]), falling, searchsorted(edges, x, side))
 
 
 @implements(np.interp)

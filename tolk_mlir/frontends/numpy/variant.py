@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.frontends.numpy.arrays import Arrays, Group
 from tolk_mlir.frontends.numpy.capture import Capture, Node, is_traced
 from tolk_mlir.frontends.numpy.numbers import SCALARS, Number
@@ -26,6 +27,7 @@ from tolk_mlir.outcome import TolkError
 from tolk_mlir.support import remarks
 from tolk_mlir.support.garbage import collector_paused
 
+_DTYPES = {dtype.numpy for dtype in DType}
 Dynamic = Mapping[str, Mapping[int, str]]
 
 
@@ -167,14 +169,13 @@ class _Tracing:
         for node in self.capture.nodes:
             if not is_array(node.item):
                 continue
-            numeric = (
-                not isinstance(node.item, np.ndarray)
-                or node.item.dtype.kind in "biuf"
-                or node.item.dtype == "bfloat16"
+            numeric = not isinstance(node.item, np.ndarray) or (
+                type(node.item) in (np.ndarray, np.memmap) and node.item.dtype.newbyteorder("=") in _DTYPES
             )
             if node.is_argument or (numeric and not node.pinned and node.path not in constants):
                 nodes.append(node)
-                continue
+                if not node.pinned:
+                    continue
             fixed.append(node)
             contents = f"np.asarray({node.variable})"
             self.recipe.check(f"same({contents}, {self.recipe.constant(np.array(node.item))})")
@@ -234,7 +235,7 @@ class _Tracing:
                 return f"{recipe.constant(empty)} | {{{text}}}"
             model = remade_record(item, dict.fromkeys(fields))
             return f"{recipe.constant(remade_record)}({recipe.constant(model)}, {{{text}}})"
-        if inspect.isgenerator(item) or is_traced(attributes(item)):
+        if isinstance(item, Iterator) or is_traced(attributes(item)):
             refuse(
                 "result", f"cannot return a {type(item).__name__}: use tuples, lists, dicts or dataclasses"
             )
