@@ -90,7 +90,7 @@ def runners(entry, inputs):
     found = {"tolk": tolk, "torch": partial(form, *inputs)}
     if row.group == ATTENTION:
         return found | {name: partial(by_backend, backend) for name, backend in SDPA.items()}
-    if row.group != rows.UNTUNED and not (entry.operations and row.function is rows.matmul):
+    if row.group != rows.UNTUNED and not (entry.operations and row.function.__name__.startswith("matmul")):
         torch.compiler.reset()
         found["compile"] = partial(torch.compile(form, dynamic=False), *inputs)
     return found
@@ -149,7 +149,9 @@ def warm(name):
 
 def copy_bandwidth():
     source = torch.randn(2**28, device="cuda")
-    timer, _ = captured(partial(torch.empty_like(source).copy_, source))
+    target = torch.empty_like(source)
+    # In a graph, `copy_` goes to the copy engines, which are slower than a kernel.
+    timer, _ = captured(partial(torch.mul, source, 1, out=target))
     return 2 * source.nbytes / statistics.median(timer() for _ in range(TURNS))
 
 
@@ -180,14 +182,21 @@ def main():
     failed = False
     if not options.no_tests:
         command = [sys.executable, "-m", "pytest", "-q", "-n", str(usable_cores()), "--device", "cuda"]
-        failed = subprocess.run([*command, "-k", "cuda or gpu"], cwd=Path(__file__).parents[1], check=False).returncode != 0
+        failed = (
+            subprocess.run(
+                [*command, "-k", "cuda or gpu"], cwd=Path(__file__).parents[1], check=False
+            ).returncode
+            != 0
+        )
     # PyTorch would otherwise let cuDNN round f32 convolutions to tf32, which we do only when asked.
     torch.backends.cudnn.allow_tf32 = False
     with ProcessPoolExecutor(min(usable_cores(), 12), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(warm, names))
 
     bandwidth, ratios = copy_bandwidth(), []
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copies at {bandwidth / 1e9:.0f} GB/s; times in µs")
+    print(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copies at {bandwidth / 1e9:.0f} GB/s; times in µs"
+    )
     with options.out.open("w") as out:
         for name in names:
             record = measure(name) | {"card": torch.cuda.get_device_name(), "bandwidth": bandwidth}

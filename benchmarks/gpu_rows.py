@@ -31,7 +31,9 @@ GPU_ROWS = {name: GpuRow(row) for name, row in rows.ROWS.items() if row.group !=
 
 
 def _add(name, group, function, dtype, *shapes, **extras):
-    GPU_ROWS[name] = GpuRow(Row(name, group, function, tuple(Input(s, dtype) for s in shapes), None), **extras)
+    GPU_ROWS[name] = GpuRow(
+        Row(name, group, function, tuple(Input(s, dtype) for s in shapes), None), **extras
+    )
 
 
 # These share their names, and so their PyTorch forms, with functions of `rows`, but compute in f32 as PyTorch does.
@@ -43,8 +45,17 @@ def layer_norm(x, weight, bias):
     return tk.nn.layer_norm(x, weight.shape, weight, bias)
 
 
+def matmul(a, b):
+    # NumPy's product of two bf16 arrays is f32.
+    return (a @ b).astype(a.dtype)
+
+
+def matmul_transposed(a, b):
+    return matmul(a, b.T)
+
+
 def linear_gelu(x, weight, bias):
-    return tk.nn.gelu(x @ weight + bias, approximate="tanh")
+    return tk.nn.gelu(x @ weight + bias, approximate="tanh").astype(x.dtype)
 
 
 def attention(q, k, v):
@@ -68,23 +79,33 @@ _add("sum of 2**28", MEMORY, rows.total, np.float32, (2**28,))
 _add("column sum 16384x16384", MEMORY, rows.column_sum, np.float32, (16384, 16384))
 _add("transposed copy 8192x8192", MEMORY, rows.transpose, np.float32, (8192, 8192))
 _add("tanh(x) * exp(y / 2) + x * y, 2**26", MEMORY, rows.elementwise, np.float32, (2**26,), (2**26,))
-_add("matrix-vector 16384x16384", MEMORY, rows.matmul, np.float32, (16384, 16384), (16384,))
-_add("matmul bf16 8x8192x16384", MEMORY, rows.matmul, BF16, (8, 8192), (8192, 16384))
+_add("matrix-vector 16384x16384", MEMORY, matmul, np.float32, (16384, 16384), (16384,))
+_add("matmul bf16 8x8192x16384", MEMORY, matmul, BF16, (8, 8192), (8192, 16384))
 
 
 def _product(name, function, dtype, m, k, n, *more, core=None):
-    _add(f"{name} {m}x{k}x{n}", MATMUL, function, dtype, (m, k), (k, n), *more, operations=2 * m * k * n, core=core)
+    _add(
+        f"{name} {m}x{k}x{n}",
+        MATMUL,
+        function,
+        dtype,
+        (m, k),
+        (k, n),
+        *more,
+        operations=2 * m * k * n,
+        core=core,
+    )
 
 
 for size in (1024, 2048, 4096, 8192):
-    _product("matmul bf16", rows.matmul, BF16, size, size, size)
+    _product("matmul bf16", matmul, BF16, size, size, size)
 for size in (4096, 8192):
-    _product("matmul bf16 by mma.sync", rows.matmul, BF16, size, size, size, core="mma_bf16")
-_product("matmul f16", rows.matmul, np.float16, 5000, 3000, 7000)
-_product("matmul f32", rows.matmul, np.float32, 4096, 4096, 4096)
+    _product("matmul bf16 by mma.sync", matmul, BF16, size, size, size, core="mma_bf16")
+_product("matmul f16", matmul, np.float16, 5000, 3000, 7000)
+_product("matmul f32", matmul, np.float32, 4096, 4096, 4096)
 _product("linear + bias + GELU bf16", linear_gelu, BF16, 4096, 4096, 4096, (4096,))
 _product("linear + bias + GELU bf16", linear_gelu, BF16, 16384, 768, 3072, (3072,))
-_add("a @ b.T bf16 4096 cubed", MATMUL, rows.matmul_transposed, BF16, *[(4096, 4096)] * 2, operations=2 * 4096**3)
+_add("a @ b.T bf16 4096 cubed", MATMUL, matmul_transposed, BF16, *[(4096, 4096)] * 2, operations=2 * 4096**3)
 _add(
     "conv 3x3 f16, 32x128x56x56 to 128",
     MATMUL,
@@ -106,4 +127,11 @@ for function, shape in (
     products = 4 * int(np.prod(shape)) * shape[2] // (2 if function is causal_attention else 1)
     title = f"{function.__name__.replace('_', ' ')} bf16 {'x'.join(map(str, shape))}"
     _add(title, ATTENTION, function, BF16, shape, shape, shape, operations=products)
-_add("one query over bf16 32x32x4096x128 keys", ATTENTION, attention, BF16, (32, 32, 1, 128), *[(32, 32, 4096, 128)] * 2)
+_add(
+    "one query over bf16 32x32x4096x128 keys",
+    ATTENTION,
+    attention,
+    BF16,
+    (32, 32, 1, 128),
+    *[(32, 32, 4096, 128)] * 2,
+)

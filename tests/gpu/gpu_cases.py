@@ -31,7 +31,7 @@ def softmax(x):
 
 
 def matmul(x, w):
-    return x @ w
+    return (x @ w).astype(x.dtype)
 
 
 def widening(x, w):
@@ -104,7 +104,11 @@ PLAIN_PRODUCTS = {
 CORE_PRODUCTS = {
     "bf16": Case(matmul, [(128, 256), (256, 128)], BF16),
     "f16 ragged": Case(matmul, [(150, 200), (200, 136)], np.float16),
-    "linear": Case(lambda x, w, b: tk.nn.gelu(x @ w.T + b), [(100, 192), (128, 192), (128,)], BF16),
+    "linear": Case(
+        lambda x, w, b: tk.nn.gelu(x @ w.T + b, approximate="tanh").astype(BF16),
+        [(100, 192), (128, 192), (128,)],
+        BF16,
+    ),
     "both turned": Case(lambda x, w: x.T @ w.T, [(136, 80), (72, 136)], BF16),
     "result turned": Case(lambda x, w: (x @ w).T.copy(), [(80, 64), (64, 96)], BF16),
     "odd": Case(matmul, [(67, 77), (77, 45)], BF16),

@@ -7,7 +7,7 @@ LLVM as inline assembly, because an intrinsic that LLVM cannot select ends the p
 no pattern is refused long before that. Several results come as one struct. A shared address is an i32.
 
 In a template, `$r` is the next operand, `$=r` the next result, and `$+r` both. The letter is LLVM's constraint:
-`b` i1, `r` i32, `l` i64, `f` f32; and `p` is a pointer.
+`b` i1, `h` i16, `r` i32, `l` i64, `f` f32; and `p` is a pointer.
 """
 
 from __future__ import annotations
@@ -25,11 +25,12 @@ from tolk_mlir.dialects.syntax import require
 
 _TYPES: dict[str, Attribute] = {
     "b": builtin.i1,
+    "h": builtin.i16,
     "r": builtin.i32,
     "l": builtin.i64,
     "f": builtin.f32,
 }
-_SLOT = re.compile(r"\$([=+]?)([brlfp])")
+_SLOT = re.compile(r"\$([=+]?)([bhrlfp])")
 
 
 class Assembly(NamedTuple):
@@ -140,12 +141,19 @@ def _wgmma(columns: str, factor: str, left: str, right: str, fresh: str) -> str:
     )
 
 
+def _tensor_load(multicast: str) -> str:
+    opcode = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = "[$r], [$p, {$r, $r, $r}], [$r]"
+    return f"{opcode}.multicast::cluster {operands}, $h;" if multicast else f"{opcode} {operands};"
+
+
 _row("sreg", r"(tid\.x|ctaid\.x)", "mov.u32 $=r, %{0};", pure=True)
 _row("shfl", r"(bfly|idx)", "shfl.sync.{0}.b32 $=r, $r, $r, 31, -1;")
 _row("bar", r"(sync|arrive)", "bar.{0} $r, $r;")
 _row("bar.warp", r"", "bar.warp.sync -1;")
 
 _row("ex2", r"", "ex2.approx.ftz.f32 $=f, $f;", pure=True)
+_row("divide", r"", "div.full.f32 $=f, $f, $f;", pure=True)
 _row("cvt.tf32", r"", "cvt.rna.tf32.f32 $=r, $f;", pure=True)
 
 _row(
@@ -176,6 +184,10 @@ _row("stmatrix", r"", f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$r], {{{_group
 
 _row("mbarrier.init", r"", "mbarrier.init.shared::cta.b64 [$r], $r;", 90)
 _row("mbarrier.arrive", r"", "@$b mbarrier.arrive.shared::cta.b64 _, [$r];", 90)
+_row("mbarrier.arrive.cluster", r"", "@$b mbarrier.arrive.shared::cluster.b64 _, [$r];", 90)
+_row("mbarrier.fence", r"", "fence.mbarrier_init.release.cluster;", 90)
+_row("mapa", r"", "mapa.shared::cluster.u32 $=r, $r, $r;", 90, pure=True)
+_row("bar.cluster", r"", "barrier.cluster.arrive;\nbarrier.cluster.wait;", 90)
 _row("mbarrier.expect", r"", "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$r], $r;", 90)
 _row(
     "mbarrier.wait",
@@ -183,12 +195,7 @@ _row(
     "{{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared::cta.b64 done, [$r], $r;\n@!done bra again;\n}}",
     90,
 )
-_row(
-    "tensor.load",
-    r"",
-    "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [$r], [$p, {{$r, $r, $r}}], [$r];",
-    90,
-)
+_row("tensor.load", r"(multicast)?", _tensor_load, 90)
 _row(
     "tensor.store",
     r"",

@@ -28,6 +28,7 @@ from tolk_mlir.dialects.attributes import BufferType, ConditionAttr, IndexAttr
 from tolk_mlir.dialects.named import KernelBase, NamedOp, buffer_of
 from tolk_mlir.dialects.syntax import require
 
+CLUSTER = 2
 PRODUCER_THREADS = 128
 """Registers are handed over by whole warpgroups, so a producer is one, though only one thread of it works."""
 
@@ -68,11 +69,15 @@ class MatrixOp(MatrixBase):
 
 @irdl_op_definition
 class QueueOp(MatrixBase):
-    """Room for `depth` matrices. A copy adds one, and loads read the one that was received last."""
+    """Room for `depth` matrices. A copy adds one, and loads read the one that was received last.
+
+    `among 2` promises that tasks `2*n` and `2*n + 1` copy the same matrices, so that each can fetch half for both.
+    """
 
     name = "tile.queue"
-    SYNTAX = "$depth : types"
+    SYNTAX = "$depth {among $sharers} : types"
     depth = prop_def(IndexAttr)
+    sharers = prop_def(IndexAttr)
 
     @property
     def slots(self) -> int:
@@ -81,6 +86,7 @@ class QueueOp(MatrixBase):
     def verify_(self) -> None:
         super().verify_()
         _require_count(self.depth, 1, 16)
+        require(self.sharers.data in (None, CLUSTER), f"only {CLUSTER} tasks can share a queue")
 
 
 @irdl_op_definition
@@ -181,4 +187,21 @@ class ReleaseOp(QueueUseBase):
     name = "tile.release"
 
 
-OPS = (MatrixOp, QueueOp, CopyOp, CommitOp, WaitOp, ProducerOp, ReceiveOp, ReleaseOp)
+@irdl_op_definition
+class TakeTurnOp(NamedOp):
+    """Waits until the warpgroup before this one, counting in a ring, has passed its turn. The first starts.
+
+    Warpgroups that take turns at their arithmetic keep the tensor cores busy with the others' dots meanwhile.
+    """
+
+    name = "tile.take_turn"
+    SYNTAX = ""
+
+
+@irdl_op_definition
+class PassTurnOp(NamedOp):
+    name = "tile.pass_turn"
+    SYNTAX = ""
+
+
+OPS = (MatrixOp, QueueOp, CopyOp, CommitOp, WaitOp, ProducerOp, ReceiveOp, ReleaseOp, TakeTurnOp, PassTurnOp)

@@ -74,6 +74,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0) -> Pipeline
             Step("tile-arrange-tasks"),
             Step("tile-share-matrices"),
             Step("tile-pipeline"),
+            Step("tile-take-turns"),
             Step("tile-check-limits", target=name),
         ),
         Step(

@@ -128,6 +128,8 @@ class _Task:
                 return [Memory(undefined(buffer.size.evaluate(self.variables), buffer.dtype))]
             case tile.PrefetchOp() | tile.BarrierOp() | staging.CommitOp() | staging.WaitOp():
                 return []
+            case staging.TakeTurnOp() | staging.PassTurnOp():
+                return []
             case staging.CopyOp():
                 shape = self.shape(op.varies_along())
                 offsets, active = self._access(op, shape)
@@ -155,7 +157,9 @@ class _Task:
         positions = {source.variable.data: self.values[source.result] for source in op.positions()}
         return self.variables | positions if positions else self.variables
 
-    def _access(self, op: named.LoadBase | named.StoreBase | staging.CopyOp, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    def _access(
+        self, op: named.LoadBase | named.StoreBase | staging.CopyOp, shape: tuple[int, ...]
+    ) -> tuple[Array, Array]:
         scope = self._scope(op)
         offsets, active = op.offset.data.evaluate(scope), _holds(op.condition.data, scope)
         return np.broadcast_to(offsets, shape), np.broadcast_to(active, shape)

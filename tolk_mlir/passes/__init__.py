@@ -38,6 +38,7 @@ PASSES: dict[str, str] = {
     "tile-guard-updates": "passes.tile.guard_updates:GuardUpdatesPass",
     "tile-share-matrices": "passes.tile.share_matrices:ShareMatricesPass",
     "tile-pipeline": "passes.tile.pipeline:PipelinePass",
+    "tile-take-turns": "passes.tile.take_turns:TakeTurnsPass",
     "tile-check-limits": "passes.tile.check_limits:CheckLimitsPass",
     "tile-fast-division": "passes.tile.fast_division:FastDivisionPass",
     "tile-order": "passes.tile.order:OrderPass",

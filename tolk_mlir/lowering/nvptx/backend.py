@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, UnitAt
 from xdsl.ir import Attribute, Operation
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.algebra.index import ZERO, Condition, Index, minimum
+from tolk_mlir.algebra.index import ZERO, Condition, Index, minimum, product
 from tolk_mlir.algebra.layout import WARP_LANES, Digit, Level
 from tolk_mlir.dialects import staging, tile
 from tolk_mlir.dialects.named import buffer_of
@@ -19,9 +19,10 @@ from tolk_mlir.lowering.backend import Backend, unsupported
 from tolk_mlir.lowering.builder import Builder, Value
 from tolk_mlir.lowering.expansion import Expansion
 from tolk_mlir.lowering.indices import Indices
-from tolk_mlir.lowering.nvptx import cores, fragments
+from tolk_mlir.lowering.nvptx import cores, fragments, shortcuts
 from tolk_mlir.lowering.nvptx.instructions import GLOBAL, SHARED, emit, exchange
 from tolk_mlir.lowering.nvptx.matrices import MATRIX_ALIGNMENT
+from tolk_mlir.lowering.nvptx.queues import Turns
 from tolk_mlir.lowering.nvptx.tensor_maps import set_tensor_maps
 from tolk_mlir.lowering.nvptx.transfers import Transfers, uses_tensor_map
 from tolk_mlir.lowering.printer import KERNEL
@@ -77,6 +78,11 @@ class NvptxBackend(Backend):
         self._reduces_in_loops = any(
             isinstance(op, tile.ReduceOp) and op.parent_op() is not function for op in ops
         )
+        self.clustered = any(isinstance(op, staging.QueueOp) and op.sharers.data is not None for op in ops)
+        if self.clustered and product(extent for _, extent in function.grid.data) % staging.CLUSTER != 0:
+            raise unsupported("cluster", "tasks that share a queue must come in pairs")
+        taking = any(isinstance(op, staging.TakeTurnOp | staging.PassTurnOp) for op in ops)
+        self._turns = Turns(self) if taking else None
         self.transfers = Transfers(self, b.parameters[len(types) - maps :])
 
     def for_each_task(self, extents: Sequence[Index], body: Callable[[Sequence[Index]], None]) -> None:
@@ -98,6 +104,12 @@ class NvptxBackend(Backend):
     def finish(self) -> llvm.FuncOp:
         self.transfers.finish()
         bounds = [("nvvm.reqntid", str(self.threads))]
+        if self._turns:
+            self._turns.finish()
+        if self.clustered:
+            # A workgroup's barriers must outlast its partner's last release.
+            emit(self.b, "bar.cluster")
+            bounds.append(("nvvm.cluster_dim", str(staging.CLUSTER)))
         if self.threads > self.workers:
             bounds.append(("nvvm.minctasm", "1"))
         function = self.b.finish(passthrough=bounds)
@@ -236,13 +248,17 @@ class NvptxBackend(Backend):
             return cores.is_deferred(op) or isinstance(op.buffer.owner, staging.MatrixBase)
         if isinstance(op, tile.StoreOp):
             return isinstance(op.buffer.owner, staging.MatrixBase) or op.hint.data in ("boxed", "regrouped")
-        return isinstance(op, tile.ApplyOp) and expansion.hardware_math and cores.is_weight(op)
+        return isinstance(op, tile.ApplyOp) and expansion.hardware_math and shortcuts.applies(op)
 
     def expand(self, expansion: Expansion, op: Operation) -> None:
         if isinstance(op, tile.BarrierOp):
             self.barrier()
+        elif self._turns and isinstance(op, staging.TakeTurnOp):
+            self._turns.take()
+        elif self._turns and isinstance(op, staging.PassTurnOp):
+            self._turns.pass_on()
         elif isinstance(op, tile.ApplyOp):
-            expansion.tiles[op.result] = cores.weights(expansion, op)
+            expansion.tiles[op.result] = shortcuts.expand(expansion, op)
         elif isinstance(op, tile.LoadOp) and cores.is_deferred(op):
             return
         elif isinstance(op, tile.StoreOp) and op.hint.data == "regrouped":

@@ -9,7 +9,6 @@ columns, which is why the result of one dot can feed the next.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
@@ -17,7 +16,6 @@ from typing import TYPE_CHECKING
 from xdsl.ir import Operation, SSAValue
 
 from tolk_mlir.algebra.boxes import CHUNK, moves_whole
-from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import ZERO, Index
 from tolk_mlir.algebra.layout import Digit, Level, layout_size
 from tolk_mlir.dialects import staging, tile
@@ -29,7 +27,7 @@ from tolk_mlir.lowering.memory import Access
 from tolk_mlir.lowering.nvptx.fragments import with_layouts
 from tolk_mlir.lowering.nvptx.instructions import emit
 from tolk_mlir.lowering.nvptx.matrices import SharedMatrix
-from tolk_mlir.lowering.tiles import Dimensions, Register, Tile
+from tolk_mlir.lowering.tiles import Dimensions, Tile
 from tolk_mlir.lowering.types import F32, I32
 from tolk_mlir.targets.gpu import FRAGMENT_COLUMNS, FRAGMENT_ROWS, GpuTarget, TensorCore
 
@@ -62,29 +60,6 @@ def is_deferred(op: tile.LoadOp) -> bool:
                 if op.buffer in inner.operands and not isinstance(inner, tile.LoadOp):
                     return False
     return True
-
-
-def is_weight(op: tile.ApplyOp) -> bool:
-    """Whether the op is an online softmax's `exp(score - greatest)`, which a tensor core takes in 16 bits."""
-    shifted = op.operands[0].owner
-    if op.operator.data != "exp" or op.named.dtype is not DType.F32 or not isinstance(shifted, tile.ApplyOp):
-        return False
-    users = [use.operation for use in op.result.uses]
-    casts = [user for user in users if isinstance(user, tile.ApplyOp) and user.named.dtype.is_narrow_float]
-    dots = [use.operation for cast in casts for use in cast.result.uses]
-    on_core = any(isinstance(dot, tile.DotOp) and dot.core.data for dot in dots)
-    return on_core and shifted.operator.data == "sub" and named_of(shifted.operands[1]).axes < op.named.axes
-
-
-def weights(expansion: Expansion, op: tile.ApplyOp) -> Tile:
-    """Two instructions in place of nine. The error, under 2**-16, is lost in the rounding that follows."""
-    b, shifted = expansion.b, expansion.tiles[op.operands[0]]
-
-    def power(register: Register) -> Value:
-        exponents = shifted[register] * math.log2(math.e)
-        return b.pack([emit(b, "ex2", "", b.extract(exponents, lane))[0] for lane in range(exponents.type.lanes)])
-
-    return expansion.dimensions.tile(op.named.axes, power)
 
 
 def multiply(backend: NvptxBackend, expansion: Expansion, op: tile.DotOp) -> Tile:

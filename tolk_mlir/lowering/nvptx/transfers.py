@@ -1,13 +1,9 @@
-"""The ops of `dialects.staging`: shared matrices, `cp.async`, and the copy engine with its queues.
-
-Each slot of a queue has two barriers. `full` completes when the producer's copy has landed, and `empty` when every
-warp has released it. Each thread keeps its own cursor, and a barrier is waited on by the parity of the lap.
-"""
+"""The ops of `dialects.staging`: shared matrices, `cp.async`, and the copy engine with its queues."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
@@ -24,16 +20,13 @@ from tolk_mlir.lowering.builder import Value
 from tolk_mlir.lowering.expansion import Expansion
 from tolk_mlir.lowering.nvptx.instructions import emit
 from tolk_mlir.lowering.nvptx.matrices import MATRIX_ALIGNMENT, MatrixAccess, SharedMatrix
+from tolk_mlir.lowering.nvptx.queues import BARRIER_BYTES, Queue, split_roles
 from tolk_mlir.lowering.tiles import Dimensions
 from tolk_mlir.lowering.types import I32
 from tolk_mlir.targets.gpu import FRAGMENT_COLUMNS, FRAGMENT_ROWS, STORE_BOX, STORE_SLOTS, outbox_bytes
 
 if TYPE_CHECKING:
     from tolk_mlir.lowering.nvptx.backend import NvptxBackend
-
-_BARRIER_BYTES = 8
-_PRODUCER_REGISTERS = 24
-_MOST_REGISTERS = 240
 
 
 def uses_tensor_map(op: Operation) -> bool:
@@ -42,24 +35,13 @@ def uses_tensor_map(op: Operation) -> bool:
     return isinstance(op, tile.StoreOp) and op.hint.data == "boxed"
 
 
-@dataclass
-class _Queue:
-    depth: int
-    full: Value
-    empty: Value
-    cursor: Value
-    """Where a thread keeps its next slot, and after that the parity of its lap."""
-    slot: Value | None = None
-    """The one that was received last."""
-
-
 class Transfers:
     def __init__(self, backend: NvptxBackend, parameters: Sequence[Value]) -> None:
         self.backend, self.b, self.indices = backend, backend.b, backend.indices
         self.maps: list[TensorMap] = []
         self._parameters = parameters
         self._matrices: dict[SSAValue, SharedMatrix] = {}
-        self._queues: dict[SSAValue, _Queue] = {}
+        self._queues: dict[SSAValue, Queue] = {}
         self._outbox: Value | None = None
 
     def expand(self, expansion: Expansion, op: Operation) -> bool:
@@ -76,12 +58,9 @@ class Transfers:
             case staging.ProducerOp():
                 self._produce(expansion, op)
             case staging.ReceiveOp():
-                queue = self._queues[op.queue]
-                queue.slot = self._next_slot(queue, queue.full, 0)
+                self._queue(op.queue).receive()
             case staging.ReleaseOp():
-                barrier = self._queues[op.queue].empty + self._slot(op.queue) * _BARRIER_BYTES
-                emit(self.b, "bar.warp")
-                emit(self.b, "mbarrier.arrive", "", self._is_first_lane(), barrier)
+                self._queue(op.queue).release()
             case tile.StoreOp() if uses_tensor_map(op):
                 self._store_boxed(expansion, op)
             case tile.LoadOp() | tile.StoreOp():
@@ -96,15 +75,14 @@ class Transfers:
 
     def matrix(self, buffer: SSAValue) -> SharedMatrix:
         matrix = self._matrices[buffer]
-        if buffer not in self._queues:
+        if not isinstance(buffer.owner, staging.QueueOp):
             return matrix
-        return replace(matrix, base=matrix.base + self._slot(buffer) * _slot_bytes(matrix))
+        return replace(matrix, base=matrix.base + self._queue(buffer).received * _slot_bytes(matrix))
 
-    def _slot(self, buffer: SSAValue) -> Value:
-        slot = self._queues[buffer].slot
-        if slot is None or not slot.scope.open:
-            raise unsupported("queue", "a queue is used where no tile.receive of it comes before")
-        return slot
+    def _queue(self, buffer: SSAValue) -> Queue:
+        if buffer not in self._queues:
+            raise unsupported("queue", "a queue must be declared before the producer, and used after it")
+        return self._queues[buffer]
 
     def _is_first_lane(self) -> Value:
         return self.indices.test((-self.backend.lane,))[0]
@@ -161,51 +139,13 @@ class Transfers:
                 emit(b, "cp.async", f"{'cg' if size == CHUNK else 'ca'}.{size}", target, source, read)
 
     def _produce(self, expansion: Expansion, op: staging.ProducerOp) -> None:
-        b, backend = self.b, self.backend
-        if backend.workers % staging.PRODUCER_THREADS:
-            raise unsupported("producer", "a function with a producer needs whole warpgroups")
-        counts: list[tuple[Value, int]] = []
         for buffer in self._matrices:
-            if isinstance(buffer.owner, staging.QueueOp):
-                depth = buffer.owner.slots
-                full = self._allocate(expansion, 2 * depth * _BARRIER_BYTES, _BARRIER_BYTES)
-                queue = self._queues[buffer] = _Queue(
-                    depth, full, full + depth * _BARRIER_BYTES, b.alloca(I32, 2)
+            if isinstance(queue := buffer.owner, staging.QueueOp):
+                barriers = self._allocate(expansion, 2 * queue.slots * BARRIER_BYTES, BARRIER_BYTES)
+                self._queues[buffer] = Queue(
+                    self.backend, queue.slots, queue.sharers.data is not None, barriers
                 )
-                b.store(b.const(I32, 0), queue.cursor)
-                b.store(b.const(I32, 0), b.offset(queue.cursor, 1, I32))
-                for first, count in ((queue.full, 1), (queue.empty, backend.workers // WARP_LANES)):
-                    counts += [(first + slot * _BARRIER_BYTES, count) for slot in range(depth)]
-        is_producer = b.eq(backend.thread, backend.workers)
-        with b.when(is_producer):
-            for barrier, count in counts:
-                emit(b, "mbarrier.init", "", barrier, count)
-        emit(b, "fence.proxy")
-        emit(b, "bar", "sync", 1, backend.threads)
-
-        # Every thread starts with an equal share of the registers. The producer hands most of its share on.
-        available = backend.target.workgroup_registers
-        share = available // backend.threads // 8 * 8
-        spare = (share - _PRODUCER_REGISTERS) * staging.PRODUCER_THREADS
-        raised = min(_MOST_REGISTERS, share + spare // backend.workers // 8 * 8)
-        with b.when(backend.warp_number >= backend.workers // WARP_LANES):
-            if raised > share:
-                emit(b, "setmaxnreg", f"dec.{_PRODUCER_REGISTERS}")
-            with b.when(is_producer):
-                expansion.block(op.body.block)
-            b.ret()
-        if raised > share:
-            emit(b, "setmaxnreg", f"inc.{raised}")
-
-    def _next_slot(self, queue: _Queue, barriers: Value, laps_behind: int) -> Value:
-        """Wait for the barrier of the next slot, and move on."""
-        b, lap = self.b, self.b.offset(queue.cursor, 1, I32)
-        slot, parity = b.load(I32, queue.cursor), b.load(I32, lap)
-        emit(b, "mbarrier.wait", "", barriers + slot * _BARRIER_BYTES, parity ^ laps_behind)
-        wraps = b.eq(slot, queue.depth - 1)
-        b.store(b.select(wraps, 0, slot + 1), queue.cursor)
-        b.store(parity ^ b.convert("zext", wraps, I32), lap)
-        return slot
+        split_roles(self.backend, list(self._queues.values()), lambda: expansion.block(op.body.block))
 
     def _describe(
         self,
@@ -232,7 +172,7 @@ class Transfers:
         return [self.indices.value(simplify(place.substitute(expansion.variables)), I32) for place in moved]
 
     def _send(self, expansion: Expansion, op: staging.CopyOp) -> None:
-        b, queue, matrix = self.b, self._queues[op.target], self._matrices[op.target]
+        b, queue, matrix = self.b, self._queue(op.target), self._matrices[op.target]
         dims = {dim: layout_size(expansion.dimensions.layouts[dim]) for dim in op.varies_along()}
         order = sorted(dims, key=lambda dim: op.place.data.stride(dim) != 1)
         if [dims[dim] for dim in order] != [matrix.columns, matrix.rows] or matrix.rows > LARGEST_BOX:
@@ -241,17 +181,20 @@ class Transfers:
             )
         if op.place.data != Index.var(order[1]) * matrix.columns + Index.var(order[0]):
             raise unsupported("box", "a copy into a queue fills its matrix in row-major order")
-        width = matrix.width // matrix.itemsize
-        box, tensor_map = self._describe(
-            op, op.source, {dim: dims[dim] for dim in order}, (width, matrix.rows)
-        )
-        # A fresh barrier counts as having completed the lap before the first.
-        slot = self._next_slot(queue, queue.empty, 1)
-        full, target = queue.full + slot * _BARRIER_BYTES, matrix.base + slot * _slot_bytes(matrix)
-        emit(b, "mbarrier.expect", "", full, matrix.size)
+        # Of a shared matrix, each workgroup fetches half of the rows, for both.
+        parts = staging.CLUSTER if queue.shared else 1
+        width, height = matrix.width // matrix.itemsize, matrix.rows // parts
+        if height % 8:
+            raise unsupported("box", "a shared queue needs a multiple of 16 rows")
+        box, tensor_map = self._describe(op, op.source, {dim: dims[dim] for dim in order}, (width, height))
+        (task,) = emit(b, "sreg", "ctaid.x")
+        row = self.indices.variable(task & parts - 1, Index.of(parts)) * height if queue.shared else ZERO
+        slot, full = queue.reserve(matrix.size)
+        target = matrix.base + slot * _slot_bytes(matrix) + self.indices.value(row * matrix.width, I32)
+        form, receivers = ("multicast", [(1 << parts) - 1]) if queue.shared else ("", [])
         for panel in range(matrix.columns // width):
-            corner = self._corner(expansion, box, panel * width, 0)
-            emit(b, "tensor.load", "", target + panel * matrix.panel, tensor_map, *corner, full)
+            corner = self._corner(expansion, box, panel * width, row)
+            emit(b, "tensor.load", form, target + panel * matrix.panel, tensor_map, *corner, full, *receivers)
 
     def _store_boxed(self, expansion: Expansion, op: tile.StoreOp) -> None:
         """Each warp passes its fragments through small matrices of its own, which the copy engine empties."""

@@ -130,6 +130,14 @@ def prefetch(schedule: Schedule, outline: Outline, name: Phrase, axis: Phrase, d
     return replace(schedule, prefetched={**schedule.prefetched, _value(outline, name, NamedType): ahead})
 
 
+def overlap(schedule: Schedule, outline: Outline, name: Phrase, axis: Phrase) -> Schedule:
+    """`overlap(b, j)`: while a contraction reads a block of its factor, fetch the next one along `j`."""
+    value, along = _value(outline, name, NamedType), _axis(outline, axis)
+    if along not in named_of(value).axes:
+        refuse(outline, "axis", f"%{_text(name)} does not vary along {along}")
+    return replace(schedule, overlapped={**schedule.overlapped, value: along})
+
+
 def mma(schedule: Schedule, outline: Outline, core: Phrase) -> Schedule:
     """`mma(mma_bf16)`: contractions run on this tensor core."""
     return replace(schedule, core=_text(core))
@@ -161,6 +169,23 @@ def reverse(schedule: Schedule, outline: Outline) -> Schedule:
     return _request(schedule, "reverse")
 
 
+def balance(schedule: Schedule, outline: Outline) -> Schedule:
+    """`balance()`: a GPU's workgroup takes a task from each end of the last parallel axis, which evens a
+    triangle.
+    """
+    return _request(schedule, "balance")
+
+
+def cluster(schedule: Schedule, outline: Outline) -> Schedule:
+    """`cluster()`: under `pipeline(n, tma)`, two neighbouring workgroups fetch a common factor once for both."""
+    return _request(schedule, "cluster")
+
+
+def alternate(schedule: Schedule, outline: Outline) -> Schedule:
+    """`alternate()`: under `pipeline(n, tma)`, warpgroups take turns at the arithmetic between two dots."""
+    return _request(schedule, "alternate")
+
+
 VERBS: dict[str, Callable[..., Schedule]] = {
     verb.__name__: verb
     for verb in (
@@ -172,11 +197,15 @@ VERBS: dict[str, Callable[..., Schedule]] = {
         stage,
         stream,
         prefetch,
+        overlap,
         mma,
         pipeline,
         persist,
         group,
         reverse,
+        balance,
+        cluster,
+        alternate,
     )
 }
 

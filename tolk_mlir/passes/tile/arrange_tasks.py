@@ -1,4 +1,4 @@
-"""Change which workgroup takes which task, and when, as the schedule's `group`, `reverse` and `persist` ask.
+"""Change which workgroup takes which task, and when, as `group`, `reverse`, `balance` and `persist` ask.
 
     grid (i < 32, j < 16) { ... }   ->   grid (worker < 132) {
                                            for turn from 0 to (643 - worker) floordiv 132 {
@@ -53,40 +53,46 @@ def loop_around(
 
 
 def _arrange(function: tile.FuncOp) -> None:
-    grouped, backwards, persistent = (
-        take_request(function, verb) for verb in ("group", "reverse", "persist")
-    )
-    grid = dict(function.grid.data)
-    if not grid or (grouped, backwards, persistent) == (None, None, None):
+    requests = [take_request(function, verb) for verb in ("group", "persist", "reverse", "balance")]
+    (grouped, persistent, backwards, balanced), grid = requests, dict(function.grid.data)
+    if not grid or requests == [None] * len(requests):
         return
-    tasks, worker, turn = product(grid.values()), fresh_name(function, "worker"), fresh_name(function, "turn")
-    number, workers = Index.var(worker), tasks
+    *outer, last = grid
+    extent = grid[last]
+    if balanced is not None:
+        grid[last] = ceil_div(extent, 2)
+    worker, turn, end = (fresh_name(function, name) for name in ("worker", "turn", "end"))
+    number, workers = Index.var(worker), (tasks := product(grid.values()))
     if persistent is not None:
         most = count_in(function, "persist", persistent)
         number, workers = Index.var(turn) * most + number, minimum(tasks, most)
 
-    *outer, last = grid
     size = 1 if grouped is None else count_in(function, "group", grouped)
     size = size if outer and grid[outer[-1]] % size == 0 else 1
     # `size` neighbours along the last axis but one go first, then the last axis, then all the rest.
     within, number = number % size, number // size
     position = {}
-    for name, extent in reversed(grid.items()):
+    for name in reversed(grid):
         in_groups = bool(outer) and name == outer[-1]
-        length = extent // size if in_groups else extent
+        length = grid[name] // size if in_groups else grid[name]
         position[name] = number % length * size + within if in_groups else number % length
         number //= length
-    if backwards is not None:
-        position[last] = grid[last] - 1 - position[last]
 
-    ops: list[Operation] = [
-        op for op in function.block.ops if not isinstance(op, tile.AllocOp | staging.MatrixBase)
-    ]
+    near, far = position[last], extent - 1 - position[last]
+    if balanced is not None:
+        position[last] = far + Index.var(end) * (near - far)
+    elif backwards is not None:
+        position[last] = far
+    loops = [(name, value, value + 1) for name, value in position.items()]
+    if balanced is not None:
+        loops.append((end, ZERO, Index.of(2) if extent % 2 == 0 else minimum(far - near + 1, 2)))
+    if persistent is not None:
+        loops.append((turn, ZERO, ceil_div(tasks - Index.var(worker), most)))
+
+    ops = [op for op in function.block.ops if not isinstance(op, tile.AllocOp | staging.MatrixBase)]
     for op in ops:
         op.detach()
-    for name, value in position.items():
-        ops = [loop_around(ops, name, value, value + 1, function)]
-    if persistent is not None:
-        ops = [loop_around(ops, turn, ZERO, ceil_div(tasks - Index.var(worker), most), function)]
+    for bounds in loops:
+        ops = [loop_around(ops, *bounds, function)]
     function.block.add_ops(ops)
     function.grid = ExtentsAttr.new(((worker, workers),))

@@ -13,6 +13,7 @@ fills, as far ahead as the queues allow, and so also ahead into a persistent wor
     for k { receive; dot; release }
 
 That needs every fill to be a box (`algebra.boxes`). If one is not, a remark says so and the first form is used.
+With `cluster()`, a queue that two neighbouring workgroups fill alike is shared between them.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from tolk_mlir.algebra.boxes import CHUNK, LARGEST_BOX, box_of, moves_whole
 from tolk_mlir.algebra.index import ONE, ZERO, Index, minimum
 from tolk_mlir.algebra.layout import Level, layout_size, layout_threads
+from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import staging, tile
 from tolk_mlir.dialects.attributes import Buffer, IndexAttr, WordAttr
 from tolk_mlir.dialects.locations import location_of
@@ -163,9 +165,8 @@ def _drop_idle_barriers(function: tile.FuncOp, between: type[Operation] | None =
 
 def _overlap(function: tile.FuncOp, fills: list[_Fill], depth: int) -> None:
     loops: dict[tile.ForOp, list[_Fill]] = {}
-    deepest = max((sum(map(_repeats, _loops_around(fill.store))) for fill in fills), default=0)
     for fill in fills:
-        if depth > 1 and fill.loop and sum(map(_repeats, _loops_around(fill.store))) == deepest:
+        if depth > 1 and fill.loop and fill.loop.results:
             loops.setdefault(fill.loop, []).append(fill)
         else:
             fill.replace([fill.copy()])
@@ -209,7 +210,9 @@ def _overlap(function: tile.FuncOp, fills: list[_Fill], depth: int) -> None:
         _redeclare(matrix, staging.MatrixOp, Buffer("scratch", dtype, (rows * depth, columns)))
 
 
-def _redeclare(matrix: SSAValue, kind: type[staging.MatrixBase], buffer: Buffer, **fields: Index) -> None:
+def _redeclare(
+    matrix: SSAValue, kind: type[staging.MatrixBase], buffer: Buffer, **fields: Index | None
+) -> None:
     assert isinstance(matrix.owner, Operation)
     Rewriter.replace_op(matrix.owner, kind.make((), [buffer], matrix.owner.location, **fields))
 
@@ -238,6 +241,23 @@ def _engine_objection(function: tile.FuncOp, fills: list[_Fill], stores: int) ->
     return None
 
 
+def _same_in_pairs(function: tile.FuncOp, fill: _Fill) -> bool:
+    """Whether tasks `2*n` and `2*n + 1` provably make the same copies, the same number of times."""
+    if not function.grid.data or int(buffer_of(fill.store.buffer).shape[0]) % 16:
+        return False
+    name, extent = function.grid.data[-1]
+    ranges = Ranges({"#member": Index.of(staging.CLUSTER)})
+    values = {name: Index.var("#pair") * staging.CLUSTER + Index.var("#member")}
+    used = list(fill.load.expressions())
+    for loop in reversed(list(_loops_around(fill.store))):
+        if _repeats(loop):
+            used += loop.expressions()
+        else:
+            values[loop.variable.data] = ranges.simplify(loop.start.data.substitute(values))
+    steady = all("#member" not in ranges.simplify(value.substitute(values)).variables for value in used)
+    return steady and extent % staging.CLUSTER == 0
+
+
 def _specialize(function: tile.FuncOp, fills: list[_Fill], depth: int) -> None:
     copies: dict[Operation, _Fill] = {fill.store: fill for fill in fills}
 
@@ -254,18 +274,27 @@ def _specialize(function: tile.FuncOp, fills: list[_Fill], depth: int) -> None:
     first = next(op for op in function.block.ops if not isinstance(op, tile.AllocOp | staging.MatrixBase))
     function.block.insert_op_before(producer, first)
 
-    nesting: dict[SSAValue, int] = {}
+    streams: dict[SSAValue, bool] = {}
+    common: dict[SSAValue, bool] = {}
+    paired = take_request(function, "cluster") is not None
     for fill in fills:
         matrix, loads = fill.store.buffer, _readers(fill.store)
-        nesting[matrix] = max(nesting.get(matrix, 0), sum(map(_repeats, _loops_around(fill.store))))
+        streams[matrix] = streams.get(matrix, False) or any(
+            loop.results for loop in _loops_around(fill.store)
+        )
+        common[matrix] = common.get(matrix, paired) and _same_in_pairs(function, fill)
         users = [*loads, *(use.operation for load in loads for use in load.result.uses)]
         last = [fill.store, *(op for op in _following(fill.store) if any(map(op.is_ancestor, users)))][-1]
         Rewriter.insert_op(staging.ReleaseOp.make([matrix], (), last.location), InsertPoint.after(last))
         fill.replace([staging.ReceiveOp.make([matrix], (), fill.load.location)])
     _drop_idle_barriers(function, staging.ReceiveOp)
-    for matrix, level in nesting.items():
-        slots = depth if level == max(nesting.values()) else 1
-        _redeclare(matrix, staging.QueueOp, buffer_of(matrix), depth=Index.of(slots))
+    if paired and not any(common.values()):
+        message = f"@{function.sym_name.data} gets no cluster: neighbouring workgroups share no factor"
+        remarks.emit(PipelinePass.name, message, location_of(function))
+    for matrix, is_common in common.items():
+        sharers = Index.of(staging.CLUSTER) if is_common else None
+        slots = Index.of(depth if streams[matrix] else 1)
+        _redeclare(matrix, staging.QueueOp, buffer_of(matrix), depth=slots, sharers=sharers)
 
     for op in function.body.walk():
         if isinstance(op, tile.StoreOp) and (columns := fragment_columns(function, op, STORE_BOX[0])):

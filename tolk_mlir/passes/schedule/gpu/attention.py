@@ -6,6 +6,7 @@ owns whole rows, so the weights stay in the registers where the scores were, and
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from tolk_mlir.algebra.actions import Action
@@ -74,7 +75,7 @@ class _Attention:
     ) -> None:
         outline = self.outline = draft.outline
         self.draft, self.product, self.scoring, self.target = draft, product, scoring, target
-        self.fold = outline.loops[0]
+        self.fold, self.specialized = outline.loops[0], False
         self.i, self.j, (self.e,) = i, self.fold.axis.data, outline.own_axes(product)[1]
         self.rows, self.keys = outline.size([i]), outline.size([self.j])
         self.itemsize = named_of(product.right).dtype.itemsize
@@ -97,10 +98,18 @@ class _Attention:
         elif self.rows < 8 or not self._with_fma():
             return False
         draft.parallel = [*(axis for axis in self.outline.independent if axis != self.i), self.i]
-        draft.peeled.add(self.j)
-        # Under a causal mask the last rows have the most to do, and should not be the ones that start last.
-        if any(part.stride(self.i) == 1 for part in self.fold.condition.data):
-            draft.others.append(Action.of("reverse"))
+        # Peeling leaves the masks to the last blocks. With only a few, it would just double the code and buffers.
+        causal = any(part.stride(self.i) == 1 for part in self.fold.condition.data)
+        if self.keys >= 3 * draft.blocks[self.j] and (self.rows > draft.tile(self.i) or not causal):
+            draft.peeled.add(self.j)
+        blocks, cores = math.ceil(self.rows / draft.tile(self.i)), self.target.cores
+        tasks = self.outline.size(draft.parallel[:-1]) * (math.ceil(blocks / 2) if causal else blocks)
+        even = self.specialized and (not causal or -tasks % cores <= tasks // 10)
+        if causal and blocks > 1:
+            # The last rows have the most to do. They must not start last, and no workgroup may get only those.
+            draft.others.append(Action.of("balance" if even else "reverse"))
+        if even and tasks > cores:
+            draft.others.append(Action.of("persist", cores))
         return True
 
     def _sizes(self, granule: int) -> dict[str, int]:
@@ -126,8 +135,8 @@ class _Attention:
         head = max(sizes.values())
         if engine:
             enough = self.outline.size(self.outline.independent) >= 96 * target.cores
-            warp_count = rows_warps = 8 if self.rows > 64 and enough else 4
-            rows, keys = 16 * rows_warps, 128 if head <= 128 else 64
+            warp_count = 8 if self.rows > 64 and enough else 4
+            rows, keys = 16 * warp_count, 128 if head <= 128 else 64
         else:
             warp_count = max(min(power_above(self.rows / 16), 4), core.warps)
             tall = (
@@ -145,6 +154,9 @@ class _Attention:
         most = 3 if engine or warp_count == 1 else 2
         slots = max((count for count in range(1, most + 1) if self._bytes(sizes, count) <= memory), default=1)
         self._stage(sizes, warp_count, slots, *["tma"] * engine)
+        self.specialized = engine
+        if engine and warp_count > core.warps:
+            draft.others.append(Action.of("alternate"))
 
     def _with_fma(self) -> bool:
         """The threads of a row split the keys for the scores and the head for the sums, with shared memory between."""

@@ -10,6 +10,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from tolk_mlir.algebra.actions import Action
+from tolk_mlir.algebra.index import ceil_div
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import named_of
 from tolk_mlir.passes.schedule.draft import Draft, round_up
@@ -153,12 +154,25 @@ class _Product:
         if any(factor.asynchronous for factor in self.factors):
             steps = math.ceil(self.depth / depth)
             draft.others.append(Action.of("pipeline", max(slots if how else min(slots, steps), 1), *how))
-        # Workgroups that run at the same time should share both factors, or one is read from DRAM again and again.
-        extent = self.outline.extents[self.m]
-        count = math.ceil(self.rows / blocking.rows) if extent.is_constant else 1
-        group = max(size for size in range(1, _MOST_GROUPED + 1) if count % size == 0)
-        if group > 1 and self._tasks(blocking) > self.target.cores and self.columns > blocking.columns:
+        if (group := self._group(blocking)) > 1:
             draft.others.append(Action.of("group", group))
+
+    def _in_pairs(self, blocking: Blocking) -> bool:
+        """Whether neighbouring workgroups always have a factor in common."""
+        group = self._group(blocking)
+        extent = self.outline.extents[self.n]
+        return (group if group > 1 else ceil_div(extent, blocking.columns)) % 2 == 0
+
+    def _group(self, blocking: Blocking) -> int:
+        """Workgroups that run at the same time should share both factors, or one is read from DRAM again and again."""
+        extent = self.outline.extents[self.m]
+        count = (
+            math.ceil(self.rows / blocking.rows)
+            if extent.is_constant and self.columns > blocking.columns
+            else 1
+        )
+        sizes = (size for size in range(1, _MOST_GROUPED + 1) if count % size == 0)
+        return max(sizes, key=lambda size: (size % 2 == 0, size))
 
     def _with_core(self, core: TensorCore) -> None:
         draft, target, options = self.draft, self.target, self.options
@@ -169,7 +183,7 @@ class _Product:
             # Copying threads need registers of their own.
             light = core.warps > 1 or all(factor.asynchronous for factor in self.factors)
             candidates = [c for c in candidates if c.rows * c.columns <= 128 * (128 if light else 64)]
-        blocking = self._best(candidates, 64 if core.warps > 1 else 48)
+        blocking = self._best(candidates, 96 if core.warps > 1 else 48)
         draft.tiles[self.m] = row_layout(core, blocking.rows, blocking.row_warps)
         draft.tiles[self.n] = column_layout(blocking.columns, blocking.column_warps, blocking.row_warps)
 
@@ -193,6 +207,8 @@ class _Product:
             self._stage(blocking, depth, memory, _MOST_SLOTS, ("tma",))
             if self._tasks(blocking) > target.cores:
                 draft.others.append(Action.of("persist", target.cores))
+            if self._tasks(blocking) >= target.cores // 2 and self._in_pairs(blocking):
+                draft.others.append(Action.of("cluster"))
         else:
             # Two workgroups on a multiprocessor hide each other's waits.
             self._stage(blocking, depth, max(target.workgroup_memory // 2, 96 << 10), 4)

@@ -1,0 +1,80 @@
+"""The schedules that large problems get, on problems small enough to simulate: as if the GPU had few cores."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gpu_cases import BF16, CORE_PRODUCTS, LENGTHS, ROWS, Case, attention, causal, matmul
+from helpers import check
+
+from tolk_mlir import settings, targets
+
+
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    for name in ("sm_80", "sm_90a"):
+        monkeypatch.setitem(targets._DESCRIBED, name, replace(targets.get_target(name), cores=2))
+    with settings.context(CACHELEVEL=0, SCACHE=0):
+        yield
+
+
+def run(case, device, *expected):
+    lowered = check(case.function, *case.arrays(), device=device, dynamic=case.dynamic)
+    text = lowered.text("kernel") + lowered.text("tile")
+    assert [part for part in expected if part not in text] == []
+    return lowered
+
+
+@pytest.fixture(params=["sim:sm_90a", pytest.param("cuda", marks=pytest.mark.gpu)])
+def hopper(request):
+    device = request.getfixturevalue("cuda") if request.param == "cuda" else request.param
+    if targets.get_target("sm_90a").name != run(CORE_PRODUCTS["short sum"], device).target.name:
+        pytest.skip("the GPU is no Hopper")
+    return device
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(matmul, [(512, 136), (136, 512)], BF16),
+        Case(matmul, [(500, 328), (328, 488)], np.float16),
+        Case(lambda x, w: matmul(x, w.T), [(256, 128), (1024, 128)], BF16),
+        Case(matmul, [(300, 72), (72, 512)], BF16, ROWS),
+    ],
+    ids=["whole", "ragged", "turned", "symbolic"],
+)
+def test_persistent_clusters(case, hopper):
+    run(case, hopper, "persist(2)", *["among 2"] * (not case.dynamic), "hint boxed", "tile.producer")
+
+
+def test_an_odd_number_of_blocks_gets_no_cluster(hopper):
+    assert "among" not in run(Case(matmul, [(384, 64), (64, 768)], BF16), hopper, "group(3)").text("tile")
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        (Case(causal, [(1, 2, 512, 64)] * 3, BF16), "balance()"),
+        (Case(causal, [(1, 2, 600, 128)] * 3, np.float16), "balance()"),
+        (Case(causal, [(1, 2, 300, 64)] * 3, BF16, LENGTHS), "balance()"),
+        (Case(attention, [(1, 2, 256, 256), *[(1, 2, 200, 256)] * 2], BF16), "persist(2)"),
+        (Case(attention, [(1, 2, 256, 256), *[(1, 2, 40, 256)] * 2], BF16), "persist(2)"),
+    ],
+    ids=["even", "odd", "symbolic", "wide", "one block"],
+)
+def test_attention_in_turns(case, expected, hopper):
+    run(case, hopper, expected, "tile.take_turn")
+
+
+def test_large_blocks_of_mma_have_no_bank_conflicts():
+    for case in (Case(matmul, [(256, 256), (256, 256)], BF16), Case(lambda x, w: matmul(x.T, w.T), [(256, 256)] * 2, BF16)):
+        lowered = run(case, "sim:sm_80", "tile.wait", "hint regrouped")
+        (counters,) = lowered.load().count(*case.arrays())
+        assert counters.tensor_core_instructions == 256**3 // (16 * 8 * 16)
+        assert counters.bank_conflicts == 0
+        assert counters.sectors_per_request == 16
+
+
+def test_large_blocks_of_fma():
+    run(Case(matmul, [(250, 40), (40, 260)]), "sim:sm_80", "tile.matrix")
+    run(Case(lambda x, w: x.T @ w.T, [(40, 256), (256, 40)]), "sim:sm_80", "tile.matrix")
