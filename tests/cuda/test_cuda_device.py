@@ -13,6 +13,7 @@ import pytest
 from ml_dtypes import bfloat16
 from stand_in_driver import REAL_DRIVER, StandInDriver
 
+import tolk_mlir as tk
 from tolk_mlir.outcome import (
     CauseAt,
     DeviceMemoryExhausted,
@@ -59,6 +60,7 @@ class Foreign:
         outline = array.view.outline()[index]
         changes = {"address": outline.ctypes.data, "shape": outline.shape, "strides": outline.strides}
         self.view = dataclasses.replace(array.view, **changes, writeable=writeable)
+        self.shape, self.dtype = outline.shape, f"its own {array.dtype}"
 
     def __dlpack_device__(self):
         return dlpack.CUDA, self.view.device
@@ -183,6 +185,9 @@ def tensor_of(gpu, request, monkeypatch):
 
     class OnGpu(torch.Tensor):
         is_cuda = True
+
+        def __dlpack_device__(self):
+            return dlpack.CUDA, 0
 
         def get_device(self):
             return 0
@@ -363,3 +368,49 @@ try: get_device("cuda")
 except CauseAt as error: print(error)"""
     (line,) = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     assert message in line
+
+
+@pytest.fixture
+def jit(gpu, monkeypatch):
+    monkeypatch.setattr("tolk_mlir.runtime.cuda.open_device", lambda argument: gpu)
+    get_device.cache_clear()
+    yield lambda function: tk.jit(function, device="cuda")
+    get_device.cache_clear()
+
+
+def test_compiled_programs(gpu, jit, tensor_of):
+    x = (np.arange(256 * 256).reshape(256, 256) % 3 == 0).astype(bfloat16)
+    square, expected = (
+        jit(lambda x, scale: (x @ x * scale).astype(bfloat16)),
+        (x.astype(float) @ x * 2).astype(bfloat16),
+    )
+    same(square(x, 2), expected)
+    same(square(gpu.put(x), 2).numpy(), expected)
+    same(square(Foreign(gpu.put(x)), 2).numpy(), expected)
+    assert square(tensor_of(x), 2).equal(tensor_of(expected))
+    with pytest.raises(IndexError):
+        jit(lambda x, at: x[at])(x, np.array([256]))
+
+
+def test_compiled_updates_of_device_arrays(gpu, jit, tensor_of):
+    @jit
+    def store(cache, row):
+        cache[8:16] += row[:8]
+
+    expected, array, tensor = X.copy(), gpu.put(X), tensor_of(X)
+    store.__wrapped__(expected, Y)
+    store(array, gpu.put(Y))
+    store(tensor, tensor_of(Y))
+    same(array.numpy(), expected)
+    assert tensor.equal(tensor_of(expected))
+
+
+@pytest.mark.parametrize("gpu", ["stand_in"], indirect=True)
+def test_only_a_program_that_can_fail_reads_the_error_word(gpu, jit, stand_in):
+    x, at = gpu.put(X), gpu.put(np.arange(3))
+    for function, waits in ((lambda x, at: x[:3] + at, False), (lambda x, at: x[at], True)):
+        compiled = jit(function)
+        compiled(x, at)
+        stand_in.calls.clear()
+        compiled(x, at)
+        assert ("cuStreamSynchronize" in stand_in.calls) == waits

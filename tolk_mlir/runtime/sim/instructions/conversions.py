@@ -74,7 +74,8 @@ def _between_floats(
         value = rounded(value, result, mode or "rn", finite=bool(finite))
         if flush and result == "f32":
             value = flushed(value)
-        return canonical(clamped(value, clamp) if clamp else value)
+        value = clamped(value, clamp) if clamp else value
+        return value if source == "f64" else canonical(value)
 
     return Pure(convert, result, [source], resizes=True)
 
