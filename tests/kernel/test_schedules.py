@@ -47,6 +47,7 @@ TILES = "tile(i, register 3) tile(j, register 2, vector 4)"
         f"{TILES} block(i, 9) block(k, 10) parallel(i) stage(sum, i register 1, j vector 16) stage(right)",
         "tile(k, register 2, vector 8) tile(j, register 4) block(k, 16) peel(k) stream(c)",
         "tile(i, vector 8) tile(k, register 5) prefetch(left, i, 8)",
+        f"{TILES} block(j, 16) parallel(j) stage(right) overlap(right, j)",
     ],
 )
 def test_any_legal_schedule_gives_the_same_result(actions):

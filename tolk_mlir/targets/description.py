@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+CACHE_LINE = 64
+"""In bytes, on every CPU that we describe."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Target:

@@ -25,6 +25,7 @@ class Schedule:
     """For each staged value, the tiles that differ while it is computed."""
     streamed: frozenset[SSAValue] = frozenset()
     prefetched: Mapping[SSAValue, tuple[str, int]] = field(default_factory=dict)
+    overlapped: Mapping[SSAValue, str] = field(default_factory=dict)
     core: str | None = None
     requests: tuple[Action, ...] = ()
     """What is left for the passes that follow the tiler."""

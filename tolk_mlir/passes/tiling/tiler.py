@@ -25,6 +25,7 @@ from tolk_mlir.passes.schedule.actions import refuse
 from tolk_mlir.passes.schedule.outline import Axes, Outline, Reduction
 from tolk_mlir.passes.schedule.record import Layouts, Schedule
 from tolk_mlir.passes.tiling.loops import Frame, Loops, Place, Span, Tile, moved
+from tolk_mlir.passes.tiling.overlap import line_to_fetch
 from tolk_mlir.passes.tiling.scopes import Scope, State, Writer, innermost
 from tolk_mlir.passes.tiling.scratch import Scratch, ScratchPool
 
@@ -227,6 +228,16 @@ class Tiler:
                     place.scope, tile.PrefetchOp, [self._buffers[access.op.buffer]], offset=offset
                 )
 
+    def _overlap(self, factor: SSAValue, op: Reduction, place: Place) -> None:
+        along = self.schedule.overlapped[factor]
+        for load in self.outline.loads_under(factor):
+            if load.axes == named_of(factor).axes:
+                offset = line_to_fetch(self.loops, place, load, along, self.outline.axes(op))
+                if offset is not None:
+                    self.writer.effect(
+                        place.scope, tile.PrefetchOp, [self._buffers[load.op.buffer]], offset=offset
+                    )
+
     def _masked(self, value: SSAValue, mask: Condition, fill: Scalar, scope: Scope) -> SSAValue:
         if not mask or (fill == 0 and set(mask) <= set(self._zero_outside.get(value, ()))):
             return value
@@ -282,6 +293,8 @@ class Tiler:
             factors = op.operands[: 2 if isinstance(op, kernel.ContractOp) else 1]
             self._fill([factor for factor in factors if factor in self.schedule.staged], place)
             inputs = [self.value(factor, place) for factor in factors]
+            for factor in filter(self.schedule.overlapped.__contains__, factors):
+                self._overlap(factor, op, place)
             writer.location = op.location
             inputs = [
                 self._masked(each, mask, identity(kind, named_of(each).dtype), scope) for each in inputs

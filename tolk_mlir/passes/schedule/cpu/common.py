@@ -16,9 +16,8 @@ from tolk_mlir.dialects.named import buffer_of, named_of
 from tolk_mlir.passes.schedule.choose import SchedulePass
 from tolk_mlir.passes.schedule.draft import Draft, digits, round_up
 from tolk_mlir.passes.schedule.outline import Access, Outline
-from tolk_mlir.targets import Target
+from tolk_mlir.targets.description import CACHE_LINE, Target
 
-CACHE_LINE = 64
 SHORT_STRIDE = 4
 """Up to here, the lowering reads a strided vector as dense ones and a shuffle."""
 
@@ -35,6 +34,10 @@ class CpuDraft(Draft):
 
     def size(self, axis: str) -> int:
         return max(self.outline.size([axis]), 1)
+
+    def may_stage(self, value: SSAValue) -> bool:
+        """Packing is always allowed. Staging a value that must be decoded is an option."""
+        return self.options.stage or isinstance(value.owner, kernel.LoadOp)
 
     def lanes(self, dtype: DType) -> int:
         return self.target.vector_bytes // dtype.itemsize

@@ -6,24 +6,24 @@ into blocks only when a panel of its whole length would not fit.
 
 from __future__ import annotations
 
-from xdsl.ir import SSAValue
-
 from tolk_mlir.algebra.actions import Action
-from tolk_mlir.algebra.index import estimate
 from tolk_mlir.dialects import kernel
-from tolk_mlir.dialects.named import buffer_of, named_of
+from tolk_mlir.dialects.named import named_of
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
 from tolk_mlir.passes.schedule.cpu.register_tile import (
+    NARROWEST_PANEL,
     RegisterTile,
     best_register_tile,
     epilogue_accesses,
+    footprint,
+    plain_load,
+    rows_need_copying,
     step_cost,
 )
 from tolk_mlir.passes.schedule.draft import digits
-from tolk_mlir.passes.schedule.outline import Access, cost
+from tolk_mlir.passes.schedule.outline import cost
 
-NARROWEST_PANEL, WIDEST_PANEL = 64, 512
-"""In columns. The rows are read again for each panel."""
+WIDEST_PANEL = 512
 FEW_ROWS = 24
 """Up to here a factor is read too few times to repay packing it."""
 STREAMED_DEPTH = 8
@@ -32,16 +32,13 @@ TASKS_PER_CORE = 6
 ROWS_IN_SCRATCH = 96
 """Rows whose results, or copies, wait in scratch at once, when taking fewer does not mean packing again."""
 MOST_ROWS_IN_TASK = 1024
+ROWS_THAT_WAIT = 384
 
 
 def plan_product(draft: CpuDraft, op: kernel.ContractOp) -> None:
     tile = best_register_tile(draft, op)
     if not _plan_dots(draft, op, tile.cost):
         _Product(draft, op, tile).plan()
-
-
-def _footprint(access: Access) -> int:
-    return estimate(buffer_of(access.op.buffer).size) * access.dtype.itemsize
 
 
 class _Product:
@@ -62,9 +59,9 @@ class _Product:
         dense = all(load.stride(column) in (0, 1) for load in outline.loads_under(tile.panel))
         few_rows = outline.size(self.rows) <= FEW_ROWS
         draft.order = [*self.summed, *self.rows, column] if dense else [*self.rows, column, *self.summed]
-        if not dense or not (few_rows or self._is_as_good_as_packed() or not self._may_stage(tile.panel)):
+        if not dense or not (few_rows or self._is_as_good_as_packed() or not draft.may_stage(tile.panel)):
             draft.stage_copy(tile.panel, column)
-        if self._rows_need_copying():
+        if rows_need_copying(draft, self.op, tile.broadcast):
             draft.stage_copy(tile.broadcast)
 
         streams = dense and few_rows and outline.size([*self.summed, column]) > self.budget
@@ -74,31 +71,29 @@ class _Product:
         in_scratch = not draft.staged.keys().isdisjoint((self.op.result, tile.broadcast))
         most_rows = ROWS_IN_SCRATCH if in_scratch and inner not in draft.blocks else MOST_ROWS_IN_TASK
         self._share_out(width, most_rows, 1 if streams else TASKS_PER_CORE)
+        if not streams:
+            self._overlap()
 
-    def _plain_load(self, value: SSAValue) -> Access | None:
-        loads = (access for access in self.outline.accesses if access.op is value.owner)
-        return next((load for load in loads if not load.op.condition.data and not load.op.using), None)
-
-    def _may_stage(self, value: SSAValue) -> bool:
-        return self.draft.options.stage or isinstance(value.owner, kernel.LoadOp)
+    def _overlap(self) -> None:
+        """Fetch the next panel during this one, if it is far away and few rows share the wait for it."""
+        draft, tile, inner = self.draft, self.tile, self.summed[-1]
+        along = inner if inner in draft.blocks else tile.column
+        far = any(footprint(load) > draft.target.l2_bytes for load in self.outline.loads_under(tile.panel))
+        if far and self.outline.size(self.rows) <= ROWS_THAT_WAIT and draft.blocks[along] < draft.size(along):
+            draft.others.append(Action.of("overlap", self.outline.name(tile.panel), along))
+            # Working out the address must be little beside the step's multiplications.
+            if tile.rows * tile.vectors < 16:
+                draft.tiles[inner] = digits(2)
 
     def _is_as_good_as_packed(self) -> bool:
         """Whether the panel, where it lies, is small, or one tile wide, or a sliding window."""
-        load, draft = self._plain_load(self.tile.panel), self.draft
+        load, draft = plain_load(self.draft, self.tile.panel), self.draft
         if load is None:
             return False
         reach = sum(abs(load.stride(axis) or 0) * draft.size(axis) for axis in self.summed)
-        slides = self.outline.size(load.axes) * load.dtype.itemsize > 2 * _footprint(load)
+        slides = self.outline.size(load.axes) * load.dtype.itemsize > 2 * footprint(load)
         narrow = reach <= draft.tile(self.tile.column) * self.outline.size(self.summed)
         return slides or narrow or reach * load.dtype.itemsize <= draft.target.l1_bytes
-
-    def _rows_need_copying(self) -> bool:
-        """Whether the broadcast factor takes work to compute, or has each step of the sum in another page."""
-        load = self._plain_load(self.tile.broadcast)
-        if load is None:
-            return self._may_stage(self.tile.broadcast)
-        stride = abs(load.stride(self.summed[-1]) or 0) * load.dtype.itemsize
-        return len(self.summed) == 1 and stride >= 1024 and _footprint(load) > self.draft.target.l2_bytes // 4
 
     def _stream_panel(self) -> int:
         """A panel that comes straight from memory is read fastest a few long rows at a time."""

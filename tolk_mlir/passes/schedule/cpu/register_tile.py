@@ -11,13 +11,19 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from tolk_mlir.algebra.index import estimate
 from tolk_mlir.dialects import kernel
+from tolk_mlir.dialects.named import buffer_of, named_of
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
 from tolk_mlir.passes.schedule.outline import Access
 
 MOST_ROWS = 14
 """Each row wants an address register."""
 MOST_VECTORS = 4
+MOVE = 3
+"""FMA slots for each instruction that packs or stores, as those wait on memory."""
+NARROWEST_PANEL = 64
+"""In columns. The rows are read again for each panel."""
 
 
 class RegisterTile(NamedTuple):
@@ -52,6 +58,24 @@ def epilogue_accesses(draft: CpuDraft, op: kernel.ContractOp) -> list[Access]:
     return [access for access in draft.outline.accesses if access.axes == op.named.axes]
 
 
+def plain_load(draft: CpuDraft, value: SSAValue) -> Access | None:
+    loads = (access for access in draft.outline.accesses if access.op is value.owner)
+    return next((load for load in loads if not load.op.condition.data and not load.op.using), None)
+
+
+def footprint(access: Access) -> int:
+    return estimate(buffer_of(access.op.buffer).size) * access.dtype.itemsize
+
+
+def rows_need_copying(draft: CpuDraft, op: kernel.ContractOp, broadcast: SSAValue) -> bool:
+    """Whether the broadcast factor takes work to compute, or has each step of the sum in another page."""
+    load = plain_load(draft, broadcast)
+    if load is None:
+        return draft.may_stage(broadcast)
+    strides = [abs(load.stride(axis) or 0) * load.dtype.itemsize for axis in op.axes.data]
+    return min(strides) >= 1024 and footprint(load) > draft.target.l2_bytes // 4
+
+
 def best_register_tile(draft: CpuDraft, op: kernel.ContractOp) -> RegisterTile:
     return min(_candidates(draft, op), key=lambda tile: tile.cost)
 
@@ -65,7 +89,10 @@ def _candidates(draft: CpuDraft, op: kernel.ContractOp) -> Iterator[RegisterTile
         for column in outline.in_order(columns):
             count = -(-draft.size(column) // lanes)
             moving = sum(outline.size(each.axes) * draft.access_cost(each, column, lanes) for each in moved)
-            moving *= 3 * count / draft.size(column)
+            moving *= MOVE * count / draft.size(column)
+            if rows_need_copying(draft, op, broadcast):
+                panels = -(-outline.size(columns) // NARROWEST_PANEL)
+                moving += MOVE * panels * outline.size(named_of(broadcast).axes) / lanes
             for row in outline.in_order(rows):
                 steps = points / draft.size(row) / draft.size(column)
                 for vectors in range(1, min(count, MOST_VECTORS) + 1):

@@ -8,10 +8,11 @@ from tolk_mlir.algebra.actions import Action
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import NamedOp, named_of
 from tolk_mlir.passes.schedule.cpu.attention import block_operands
-from tolk_mlir.passes.schedule.cpu.common import CACHE_LINE, CpuDraft
+from tolk_mlir.passes.schedule.cpu.common import CpuDraft
 from tolk_mlir.passes.schedule.cpu.vectors import vector_axes, vector_lanes
 from tolk_mlir.passes.schedule.draft import digits, round_up
 from tolk_mlir.passes.schedule.outline import Reduction, cost
+from tolk_mlir.targets.description import CACHE_LINE
 
 TASK_POINTS = 4096
 """Enough that finding a task's place costs nothing."""
