@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from tolk_mlir.outcome import CauseAt, Phase, Unsupported
+from tolk_mlir.outcome import CauseAt, DeviceMemoryExhausted, Phase, Unsupported
 from tolk_mlir.runtime import get_device
 
 X, Y = (np.arange(40) % 7).astype(bfloat16), (np.arange(40) % 5).astype(bfloat16)
@@ -43,6 +43,12 @@ def test_hazards_name_the_buffer(body, stage, message):
     with pytest.raises(CauseAt, match=message) as caught:
         get_device("sim:sm_80").load(programs.binary(body))(X, Y)
     assert (caught.value.phase, caught.value.cause.stage) == (Phase.LAUNCH, stage)
+
+
+def test_arrays_too_large_to_hold():
+    huge = np.broadcast_to(X[0], 1 << 59)
+    with pytest.raises(DeviceMemoryExhausted):
+        get_device("sim:sm_80").load(programs.binary())(huge, huge)
 
 
 def test_refusals():

@@ -13,7 +13,15 @@ from typing import Any
 import numpy as np
 
 from tolk_mlir.artifact.program import Program, Storage
-from tolk_mlir.outcome import BackendRejected, CauseAt, InvalidInput, Phase, Severity, Unsupported
+from tolk_mlir.outcome import (
+    BackendRejected,
+    CauseAt,
+    DeviceMemoryExhausted,
+    InvalidInput,
+    Phase,
+    Severity,
+    Unsupported,
+)
 from tolk_mlir.runtime.binding import Binder, Plan
 from tolk_mlir.runtime.device import INDEX_MESSAGE, Device, Executable
 from tolk_mlir.runtime.sim import kernel, machine
@@ -71,7 +79,10 @@ class SimExecutable(Executable):
     ) -> tuple[tuple[Any, ...], tuple[float, ...]]:
         program, plan = self.program, self._binder.bind(arrays)
         self._binder.check_updates(arrays)
-        buffers, memory, error = self._buffers(plan, arrays), Memory(), np.zeros(1, np.int32)
+        try:
+            buffers, memory, error = self._buffers(plan, arrays), Memory(), np.zeros(1, np.int32)
+        except MemoryError as refusal:
+            raise DeviceMemoryExhausted("sim", sum(plan.nbytes), None, str(refusal)) from None
         addresses = [
             memory.map(
                 buffer.name,
