@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import tolk_mlir as tk
-from tolk_mlir import settings
+from tolk_mlir import interpreter, settings
 from tolk_mlir.cache import table
 from tolk_mlir.driver.lowered import prepare
+from tolk_mlir.driver.stages import entry_of
+from tolk_mlir.tools.inputs import make_arguments
 from tolk_mlir.tools.listings import settings_page
 
 GPU = "sim:sm_80"
@@ -47,7 +49,7 @@ OUTPUT_CASES = {
     "REDUCEOP_SPLIT_SIZE": (2, LONG_SUM),
     "REDUCEOP_SPLIT_THRESHOLD": (1 << 30, LONG_SUM),
     "SPLIT_REDUCEOP": (False, LONG_SUM),
-    "STAGE": (False, product(256, 256, 256)),
+    "STAGE": (False, product(64, 128, 64)),
     "TC": (0, product(64, 64, 64)),
     "TC_MIN_GLOBALS": (1 << 20, product(2048, 64, 2048)),
     "TC_OPT": (0, product(61, 61, 61)),
@@ -88,6 +90,17 @@ def test_an_output_setting_changes_the_program_and_the_key(name):
     with settings.context({name: value}):
         assert lower().program != usual.program
         assert prepare(usual.module, usual.device).key() != key
+
+
+# The case of TC_MIN_GLOBALS is too large to simulate.
+@pytest.mark.parametrize("name", sorted(OUTPUT_CASES.keys() - {"TC_MIN_GLOBALS"}))
+def test_an_output_setting_keeps_the_results_right(name):
+    value, lower = OUTPUT_CASES[name]
+    with settings.context({name: value}):
+        lowered = lower()
+    arrays = make_arguments(entry_of(lowered.module), {}, {}, seed=0)
+    verdict = interpreter.expect(lowered.module, arrays, tf32=name == "ALLOW_TF32").check(lowered.run)
+    assert verdict.ok, str(verdict)
 
 
 @pytest.mark.parametrize("name", names(settings.Reach.PROCESS))

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.algebra.index import Index
 from tolk_mlir.dialects import named, tolk
 from tolk_mlir.dialects.functions import EntryOp, tensor_of
 from tolk_mlir.tools.common import refuse, split_assignment
@@ -46,7 +47,7 @@ def _require_known(names: Mapping[str, object], known: Sequence[str], what: str)
 
 def _integer_bound(entry: EntryOp, sizes: Mapping[str, int]) -> int:
     """Any integer input may be an index, so all are kept below every dimension that is indexed."""
-    extents = []
+    extents: list[Index] = []
     for op in (entry.parent_op() or entry).walk():
         if isinstance(op, tolk.GatherOp | tolk.ScatterOp):
             extents += tensor_of(op.input if isinstance(op, tolk.GatherOp) else op.base).shape[
