@@ -15,8 +15,8 @@ def normal(*shape, dtype=np.float32, seed=0):
 def check(source, *arrays, device="cpu", pipeline=None, dynamic=None, against=None):
     """Compile `source`, run it on copies of `arrays`, and fail unless the comparator accepts what it does.
 
-    `source` is a NumPy function of nothing but arrays, a module, or IR text. IR past the graph stage is judged `against` a
-    graph. Returns the `Lowered`, for looking at its kernels and its text.
+    `source` is a NumPy function of nothing but arrays, a module, or IR text. IR past the graph stage is
+    judged `against` a graph. Returns the `Lowered`, for looking at its kernels and its text.
     """
     arrays = [np.array(array, order="C") for array in arrays]
     with settings.context(BEAM_STRICT_MODE=True):

@@ -6,7 +6,6 @@ python tests/fuzz/fuzz.py --seeds 0:200 [--device sim:sm_80] [--stages graph,ker
 import argparse
 import collections
 import faulthandler
-import math
 import os
 import random
 import re
@@ -19,21 +18,43 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
-from programs import VARIABLE, generate
+from lines import generate
+from programs import VARIABLE
 from schedules import reschedule
 
 import tolk_mlir as tk
 from tolk_mlir import interpreter, settings
+from tolk_mlir.driver import Lowered, gpu_index
+from tolk_mlir.driver.compilation import Compilation
 from tolk_mlir.driver.devices import target_of
 from tolk_mlir.driver.stages import passes_to, run_passes
 from tolk_mlir.driver.text import parse_module, print_module
 from tolk_mlir.driver.verify import verify
 from tolk_mlir.frontends.numpy.recipe import MISS
 from tolk_mlir.frontends.numpy.variant import trace_call
+from tolk_mlir.targets import get_target
 
 IR_STAGES = ("import", "graph", "kernel", "tile")
 STAGES = ("numpy", *IR_STAGES, "device")
 """NumPy itself comes first: if it is refused, the tracer has built the wrong graph."""
+
+
+SETTINGS = {
+    "REDUCEOP_SPLIT_THRESHOLD": [8, 64],
+    "MAX_KERNEL_BUFFERS": [3, 4],
+    "EMULATED_DTYPES": [("float16",), ("bfloat16",)],
+    "DISABLE_FAST_IDIV": [False],
+    "NO_MEMORY_PLANNER": [True],
+    "NOOPT": [True],
+    "MV": [False],
+    "STAGE": [False],
+    "DMC": [True],
+    "TUPLE_ORDER": [False],
+    "TRANSCENDENTAL": [2],
+    "TC": [0, 2],
+    "CHECK_OOB": [True],
+    "SPEC": [2],
+}
 
 
 class Failure(NamedTuple):
@@ -46,16 +67,17 @@ class Failure(NamedTuple):
 class Subject:
     """A traced program, which goes through each stage's text on its way to the device."""
 
-    def __init__(self, program, device, schedule):
+    def __init__(self, program, device, target, schedule):
         self.function, self.device, self.schedule = program.function(), device, schedule
+        self.target = get_target(target) if target else target_of(device)
+        self.pipeline = tk.default_pipeline(self.target)
         self.variant, _ = trace_call(self.function, program.arrays, {}, program.dynamic or {}, {})
         self.modules = {"import": self.variant.module}
 
     def at(self, stage):
         if stage not in self.modules:
             module = self.at(IR_STAGES[IR_STAGES.index(stage) - 1]).clone()
-            pipeline = tk.default_pipeline(target_of(self.device))
-            run_passes(module, passes_to(module, pipeline, stage))
+            run_passes(module, passes_to(module, self.pipeline, stage))
             if stage == "kernel" and self.schedule is not None:
                 reschedule(module, self.schedule)
             self.modules[stage] = parse_module(print_module(module))
@@ -64,7 +86,11 @@ class Subject:
 
     @cached_property
     def compiled(self):
-        return tk.compile(self.at("kernel"), device=self.device)
+        return Lowered(
+            Compilation(self.at("kernel"), self.target, self.pipeline, gpu_index(self.device)),
+            self.device,
+            (),
+        )
 
     def run(self, stage, *arrays):
         if stage == "numpy":
@@ -73,20 +99,22 @@ class Subject:
         return self.compiled.run(*arrays) if stage == "device" else interpreter.run(self.at(stage), *arrays)
 
 
-def failure_of(program, stages=STAGES, device="cpu", schedule=None):
+def failure_of(program, stages=STAGES, device="cpu", target=None, schedule=None):
     """The first of `stages` that goes wrong, or None. `schedule` is the seed of random schedules, if any."""
     subject = None
     for sized in filter(_is_valid, [program, *_other_sizes(program)]):
         stage = "trace"
         try:
             if subject is None or subject.variant.gather(sized.arrays, {}) is MISS:
-                subject = Subject(sized, device, schedule)
+                subject = Subject(sized, device, target, schedule)
             expectation = interpreter.expect(subject.at("import"), sized.arrays)
-            for stage in stages:
-                if not _suits(stage, sized):
-                    continue
+            for stage in (each for each in stages if _suits(each, sized, schedule is not None)):
                 if not (verdict := expectation.check(partial(subject.run, stage))).ok:
                     return Failure(stage, "mismatch", f"{verdict}\nat {[x.shape for x in sized.arrays]}")
+                if stage != "numpy" and (arrays := _with_a_bad_index(sized)):
+                    verdict = interpreter.check(subject.at("import"), partial(subject.run, stage), arrays)
+                    if not verdict.ok:
+                        return Failure(stage, "bad index", f"{verdict}\nat {[x.shape for x in arrays]}")
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)[-3:]
             trail = " < ".join(f"{os.path.basename(f.filename)}:{f.lineno}" for f in reversed(frames))
@@ -95,13 +123,17 @@ def failure_of(program, stages=STAGES, device="cpu", schedule=None):
     return None
 
 
-def _suits(stage, program):
-    """The interpreters take a tile, or a step of a serial loop, at a time: too slow for the largest programs."""
+def _suits(stage, program, scheduled):
+    """The interpreters take one tile or serial step at a time, which is too slow for large programs."""
     if stage == "numpy":
         return _numpy_is_accurate(program)
-    serial = re.search(r"cum|\.at\(|\] \+?= ", program.source)
-    most = {"kernel": 3000 if serial else math.inf, "tile": 600 if serial else 6000}.get(stage, math.inf)
-    return all(x.size <= most for x in program.values().values())
+    values = program.values().values()
+    work = max(x.size for x in values)
+    if stage == "kernel":
+        return work <= 3000 or not re.search(r"cum|\.at\(|\] \+?= ", program.source)
+    if re.search("@|einsum|sort", program.source):
+        work *= max(size for x in values for size in (1, *x.shape))
+    return stage != "tile" or work <= (500 if scheduled else 3000)
 
 
 def _numpy_is_accurate(program):
@@ -125,9 +157,19 @@ def _other_sizes(program):
             yield variant
 
 
+def _with_a_bad_index(program):
+    """The arguments, with the last element of an index far out of range."""
+    indices = re.findall(r"(?:\[|:, |\.at\(\w+, \()(a\d+)[],]", program.source)
+    for name in indices:
+        if (x := program.arguments[name].copy()).size and x.dtype.name in ("int32", "int64"):
+            x.flat[-1] = np.iinfo(x.dtype).min if x.size % 2 else np.iinfo(x.dtype).max
+            return list({**program.arguments, name: x}.values())
+    return None
+
+
 def _is_valid(program):
     try:
-        return all(x.size < 500_000 for x in program.values().values())
+        return all(x.size <= 2_000_000 for x in program.values().values())
     except (ValueError, TypeError, IndexError, NameError, OverflowError, MemoryError):
         return False
 
@@ -171,12 +213,37 @@ def shrink(program, fails, seconds=5):
     return program
 
 
+def _try_seed(title, program, schedule, options, seen):
+    judge = partial(failure_of, device=options.device, target=options.target, schedule=schedule)
+    if not (failure := judge(program, options.stages.split(","))):
+        return
+    if failure.stage in STAGES:
+        failure = judge(program, STAGES[: STAGES.index(failure.stage)]) or failure
+    seen[failure[:2]] += 1
+    if seen[failure[:2]] > (4 if failure.kind == "mismatch" else 2):
+        return
+    faulthandler.cancel_dump_traceback_later()
+    judge = partial(judge, stages=[failure.stage] if failure.stage in STAGES else [])
+    program = shrink(program, lambda smaller: (judge(smaller) or ())[:2] == failure[:2])
+    print(
+        f"{title}: {failure.stage}: {failure.kind}: {(judge(program) or failure).detail}\n{program}",
+        flush=True,
+    )
+    for stage in options.show:
+        print(print_module(Subject(program, options.device, options.target, schedule).at(stage)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", default="0:100", help="START:STOP, or seeds parted by commas")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--stages", default=",".join(STAGES), help="which to run; the later, the slower")
     parser.add_argument("--schedules", action="store_true", help="give the kernels random schedules")
+    parser.add_argument("--large", action="store_true", help="sizes that take many blocks and threads")
+    parser.add_argument("--settings", action="store_true", help="give each program random settings")
+    parser.add_argument(
+        "--target", help="a CPU target other than the host's, which the host must be able to run"
+    )
     parser.add_argument("--patience", type=float, default=25, help="seconds after which a seed has hung")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after about this long")
     parser.add_argument(
@@ -191,23 +258,14 @@ def main():
             break
         print(f"seed {seed}", end="\r", file=sys.stderr)
         faulthandler.dump_traceback_later(options.patience, exit=True)
-        program, count = generate(seed), count + 1
-        schedule = seed if options.schedules else None
-        judge = partial(failure_of, device=options.device, schedule=schedule)
-        if not (failure := judge(program, options.stages.split(","))):
-            continue
-        failure = (
-            judge(program, STAGES[: STAGES.index(failure.stage)] if failure.stage in STAGES else ())
-            or failure
-        )
-        seen[failure[:2]] += 1
-        if seen[failure[:2]] <= (4 if failure.kind == "mismatch" else 2):
-            judge = partial(judge, stages=[failure.stage] if failure.stage in STAGES else [])
-            program = shrink(program, lambda p, judge=judge, f=failure: (judge(p) or ())[:2] == f[:2])
-            failure = judge(program) or failure
-            print(f"seed {seed}: {failure.stage}: {failure.kind}: {failure.detail}\n{program}", flush=True)
-            for stage in options.show:
-                print(print_module(Subject(program, options.device, schedule).at(stage)))
+        program, count = generate(seed, options.large), count + 1
+        chooser = random.Random(seed)
+        names = chooser.sample(list(SETTINGS), 4 * options.settings)
+        bound = {name: chooser.choice(SETTINGS[name]) for name in names}
+        with settings.context(bound):
+            _try_seed(
+                f"seed {seed} {bound or ''}", program, seed if options.schedules else None, options, seen
+            )
     print(
         f"{count} programs, {seen.total()} failures", *(f"{n} x {key}" for key, n in seen.items()), sep="\n"
     )

@@ -1,4 +1,4 @@
-"""Random NumPy programs, as source text. Each line is run by NumPy as it is written, which gives its shape."""
+"""Random NumPy programs, as source text. NumPy runs each line as it is written, which gives its shape."""
 
 import math
 import random
@@ -27,8 +27,7 @@ INTEGERS = [
 ]
 SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 47, 64, 65]
 LONG_SIZES = [100, 128, 129, 257, 300, 512, 1031, 4100, 70001]
-MOST_ELEMENTS = 150_000
-MOST_WORK = 3_000_000
+LARGE_SIZES = [64, 96, 127, 128, 200, 256, 384, 513, 768, 1024, 1100, 2049, 5000, 65536, 262147, 1 << 20]
 VARIABLE = re.compile(r"\b[av]\d+\b")
 
 
@@ -93,23 +92,29 @@ def spelled(dtype):
 
 
 class Generator:
-    """Each `make_` method returns an expression, or statements that assign to `{new}`."""
+    """A subclass's `make_` methods return an expression, or statements that assign to `{new}`."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, large=False):
+        self.most_elements, self.most_work = (2_000_000, 150_000_000) if large else (150_000, 3_000_000)
+        self.most_lines = 4 if large else 9
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.choose = self.random.choice
         self.sizes = [self.choose(SIZES) for _ in range(3)] + [self.choose([1, 2, 3])]
         if self.chance(0.3):
             self.sizes[0] = self.choose(LONG_SIZES)
+        if large:
+            self.sizes[:3] = (
+                self.choose(sizes) for sizes in (LARGE_SIZES, LARGE_SIZES[:9], SIZES[3:] + LARGE_SIZES[:4])
+            )
         self.dtype = self.choose(FLOATS if self.chance(0.7) else INTEGERS)
         self.special = self.chance(0.2)
-        self.arguments, self.values, self.lines = {}, {}, []
+        self.arguments, self.values, self.lines, self.work = {}, {}, [], 1
 
     def program(self):
         makers = [name for name in dir(self) if name.startswith("make_")]
         # Each program favours a few kinds of line, which makes them meet more often.
         makers += self.random.choices(makers, k=3) * 5 + ["make_binary", "make_reduction"] * 2
-        wanted = self.random.randint(1, 9)
+        wanted = self.random.randint(1, self.most_lines)
         for _ in range(60):
             if len(self.lines) < wanted:
                 self.attempt(getattr(self, self.choose(makers)))
@@ -126,10 +131,10 @@ class Generator:
             name, x = self.pick()
             self.work = max(x.size, 1)
             text = make(name, x)
-            line = text.format(new=new) if "{new}" in text or make == self.make_write else f"{new} = {text}"
+            line = text.format(new=new) if "{new}" in text or "write" in make.__name__ else f"{new} = {text}"
             _execute(line, self.values)
             fits = new not in self.values or (
-                self.values[new].size <= MOST_ELEMENTS and self.values[new].ndim <= 5
+                self.values[new].size <= self.most_elements and self.values[new].ndim <= 5
             )
         except (ValueError, TypeError, IndexError, OverflowError, MemoryError):
             fits = False
@@ -142,7 +147,7 @@ class Generator:
         return self.random.random() < probability
 
     def argument(self, shape, dtype=None, below=None):
-        if math.prod(shape) > MOST_ELEMENTS:
+        if math.prod(shape) > self.most_elements:
             raise ValueError("too large")
         dtype = dtype or (self.dtype if self.chance(0.9) else self.choose(FLOATS + INTEGERS))
         if below is not None:
@@ -164,7 +169,7 @@ class Generator:
 
     def size(self):
         """A size by which the line being made may multiply its work."""
-        size = self.choose([size for size in self.sizes if size * self.work <= MOST_WORK])
+        size = self.choose([size for size in self.sizes if size * self.work <= self.most_work])
         self.work *= max(size, 1)
         return size
 
@@ -213,202 +218,3 @@ class Generator:
             )
 
         return ", ".join(map(entry, x.shape)) or "..."
-
-    def make_unary(self, name, x):
-        names = ["negative", "abs", "square", "sign"]
-        if is_float(x):
-            names += [
-                "exp",
-                "exp",
-                "tanh",
-                "sqrt",
-                "log",
-                "floor",
-                "rint",
-                "sin",
-                "isnan",
-                "log1p",
-                "signbit",
-            ]
-        return f"np.{self.choose(names if is_float(x) else [*names, 'invert'])}({name})"
-
-    def make_binary(self, name, x):
-        operators = ["+", "+", "-", "*", "*", "<", ">=", "==", "maximum", "minimum"]
-        operators += ["/", "/", "copysign", "%"] if is_float(x) else ["//", "%", "&", "|", "^", ">>", "<<"]
-        operator, pair = (
-            self.choose(operators),
-            [name, self.literal(x) if self.chance(0.25) else self.partner(x)],
-        )
-        self.random.shuffle(pair)
-        return f"np.{operator}({', '.join(pair)})" if operator.isalpha() else f" {operator} ".join(pair)
-
-    def make_cast(self, name, x):
-        return f"{name}.astype({spelled(self.choose(FLOATS + INTEGERS))})"
-
-    def mask(self, name, x):
-        if self.chance(0.3):
-            return self.partner(x, "bool")
-        left, right = (self.positions(name, x, self.axis(x)) for _ in range(2))
-        if x.ndim > 1 and self.chance(0.7):
-            left, right = (self.positions(name, x, x.ndim - back) for back in (1, 2))
-        window = "({0} <= {1}) & ({0} > {1} - 5)"
-        forms = ["{} <= {}"] * 3 + [
-            "{} < {}",
-            "{} >= {} - 3",
-            "{} < 3",
-            "({} + {}) % 3 == 0",
-            "{} // 4 == {} // 4",
-        ]
-        return self.choose([*forms, window]).format(left, right)
-
-    def make_where(self, name, x):
-        other = self.literal(x) if self.chance(0.5) else self.partner(x)
-        return f"np.where({self.choose([self.mask(name, x), f'{name} > 0'])}, {name}, {other})"
-
-    def make_slice(self, name, x):
-        return f"{name}[{self.key(x)}]"
-
-    def make_transpose(self, name, x):
-        return f"{name}.transpose({self.random.sample(range(x.ndim), x.ndim)})"
-
-    def make_reshape(self, name, x):
-        sizes, axis = [f"{name}.shape[{axis}]" for axis in range(x.ndim)], self.axis(x)
-        factor = self.choose([n for n in (1, 2, 3, 4, 8) if x.shape[axis] % n == 0])
-        parts = self.random.sample([str(factor), f"{sizes[axis]} // {factor}"], 2)
-        merged = [*sizes[:axis], " * ".join(sizes[axis : axis + 2]), *sizes[axis + 2 :]]
-        shape = self.choose([[*sizes[:axis], *parts, *sizes[axis + 1 :]], merged, sizes[::-1], ["-1"]])
-        return f"{name}.reshape({', '.join(shape)})"
-
-    def make_view(self, name, x):
-        axis, count = self.axis(x), self.choose([1, 2, 3])
-        forms = [
-            f"np.roll({name}, {self.choose([1, -2, 5])}, {axis})",
-            f"np.repeat({name}, {count}, {axis})",
-            f"np.tile({name}, {count})",
-            f"windows({name}, {count}, {axis})",
-            f"np.broadcast_to({name}, ({count}, *{name}.shape))",
-            f"np.expand_dims({name}, {axis})",
-            f"np.diagonal({name}, {count - 2})",
-            f"np.tril({name}, {count - 2})" if x.ndim > 1 else f"np.flip({name})",
-        ]
-        return self.choose(forms)
-
-    def make_pad(self, name, x):
-        widths = [tuple(self.choose([0, 0, 1, 2]) for _ in "ab") for _ in x.shape]
-        modes = (
-            ["'constant'"] * 3
-            + [f"constant_values={self.literal(x)}"] * 2
-            + ["'edge'", "'reflect'", "'wrap'"]
-        )
-        return f"np.pad({name}, {widths}, {self.choose(modes)})"
-
-    def make_join(self, name, x):
-        axis = self.axis(x)
-        if self.chance(0.3):
-            return f"np.stack([{name}, {self.shaped(x.shape)}], {self.choose([axis, -1])})"
-        shapes = ([*x.shape[:axis], self.size(), *x.shape[axis + 1 :]] for _ in range(self.choose([1, 1, 2])))
-        parts = [name, *map(self.shaped, shapes)]
-        return f"np.concatenate([{', '.join(self.random.sample(parts, len(parts)))}], {axis})"
-
-    def make_reduction(self, name, x):
-        kind = self.choose(["sum"] * 5 + ["max"] * 3 + ["min", "mean", "var", "prod", "any", "all", "argmax"])
-        axes = self.axis(x) if kind == "argmax" else self.axes(x)
-        return f"{name}.{kind}({axes}, keepdims={self.chance(0.5)})"
-
-    def make_normalisation(self, name, x):
-        over = f"({self.axes(x)}, keepdims=True)"
-        shifted = f"{{new}} = np.exp({name} - {name}.max{over}); {{new}} = "
-        forms = [
-            shifted + f"{{new}} / {{new}}.sum{over}",
-            shifted + f"np.log({{new}}.sum{over})",
-            f"({name} - {name}.mean{over}) / np.sqrt({name}.var{over} + 1)",
-            f"{name} - {name}.{self.choose(['sum', 'max'])}{over}",
-        ]
-        return self.choose(forms)
-
-    def make_product(self, name, x):
-        dtype = x.dtype.name
-        if self.chance(0.6):
-            batch = x.shape[:-2] if self.chance(0.5) else ()
-            if self.chance(0.2):
-                return f"{self.shaped([*batch, self.size(), x.shape[-2]], dtype)} @ {name}"
-            columns = [self.size()] if batch or self.chance(0.85) else []
-            return f"{name} @ {self.shaped([*batch, x.shape[-1], *columns], dtype)}"
-        sizes = dict(zip("abcde", x.shape, strict=False))
-        left, sizes["z"] = "".join(sizes), self.size()
-        right = "".join(self.random.sample(list(sizes), self.random.randint(1, min(len(sizes), 3))))
-        kept = [label for label in dict.fromkeys(left + right) if self.chance(0.5 if label in right else 0.9)]
-        self.random.shuffle(kept)
-        other = self.shaped([sizes[label] for label in right], dtype)
-        return f"np.einsum('{left},{right}->{''.join(kept)}', {name}, {other})"
-
-    def make_attention(self, name, x):
-        if not is_float(x) or x.ndim < 2:
-            raise TypeError("attention is on float matrices")
-        batch, length = x.shape[:-2] if self.chance(0.7) else (), self.size()
-        keys, values = (self.shaped([*batch, length, n], x.dtype.name) for n in (x.shape[-1], self.size()))
-        scores = np.broadcast_to(np.float32(0), (*x.shape[:-1], length))
-        steps = [f"{name} @ {keys}.swapaxes(-1, -2){self.choose(['', ' * 0.125', ' / 3'])}"]
-        if self.chance(0.3):
-            steps.append(f"{{new}} + {self.partner(scores, x.dtype.name)}")
-        if self.chance(0.7):
-            steps.append(
-                f"np.where({self.mask('{new}', scores)}, {{new}}, {self.choose(['-np.inf'] * 3 + ['-1e4'])})"
-            )
-        steps.append("np.exp({new} - {new}.max(-1, keepdims=True))")
-        total = "{new}.sum(-1, keepdims=True)"
-        steps.append(self.choose([f"{{new}} / {total} @ {values}", f"{{new}} @ {values} / {total}"]))
-        return "; ".join(f"{{new}} = {step}" for step in steps)
-
-    def make_scan(self, name, x):
-        form = self.choose(["np.cumsum"] * 3 + ["np.cumprod", "np.maximum.accumulate"])
-        return f"{form}({name}, {self.axis(x)})"
-
-    def make_sort(self, name, x):
-        return f"np.{self.choose(['sort', 'argsort'])}({name}, {self.axis(x)}, kind='stable')"
-
-    def indices(self, extent, shape=None):
-        shape = [self.size() for _ in range(self.choose([0, 1, 1, 1, 2]))] if shape is None else shape
-        return self.argument(shape, self.choose(["int64", "int32"]), below=extent)
-
-    def fancy_key(self, x):
-        axis = self.axis(x)
-        first = self.indices(x.shape[axis])
-        if axis + 1 < x.ndim and self.chance(0.3):
-            first += ", " + self.indices(x.shape[axis + 1], self.values[first].shape)
-        return ":, " * axis + first
-
-    def make_gather(self, name, x):
-        if self.chance(0.7):
-            return f"{name}[{self.fancy_key(x)}]"
-        axis = self.axis(x)
-        shape = [*x.shape[:axis], self.size(), *x.shape[axis + 1 :]]
-        positions = self.choose([self.indices(x.shape[axis], shape), f"{name}.argmax({axis}, keepdims=True)"])
-        return f"np.take_along_axis({name}, {positions}, {axis})"
-
-    def assignment(self, target, x):
-        fancy = self.chance(0.4)
-        key = self.fancy_key(x) if fancy else self.key(x)
-        update = self.partner(eval(f"x[{key}]", {"x": x, **self.values}), x.dtype.name)
-        if fancy and self.chance(0.6):
-            key = key.replace(":", "slice(None)")
-            return f"np.{self.choose(['add', 'add', 'maximum'])}.at({target}, ({key},), {update})"
-        return f"{target}[{key}] {self.choose(['=', '=', '+='])} {self.choose([update] * 4 + ['1'])}"
-
-    def make_update(self, name, x):
-        return f"{{new}} = {name}.copy(); {self.assignment('{new}', x)}"
-
-    def make_write(self, name, x):
-        target = self.choose(list(self.arguments))
-        if (
-            any(target in VARIABLE.findall(line) for line in self.lines)
-            and "int" in self.values[target].dtype.name
-        ):
-            raise TypeError("it may be an index")
-        if self.chance(0.3):
-            return f"{target} {self.choose(['+=', '*='])} {self.choose([name, f'np.flip({target})'])}"
-        return self.assignment(target, self.values[target])
-
-
-def generate(seed):
-    return Generator(seed).program()

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from fuzz import failure_of, shrink
-from programs import generate
+from lines import generate
+from programs import Program
 
 
 def assert_right(program, *stages, **options):
@@ -25,6 +27,13 @@ def test_tiles_and_device(seed, device):
 @pytest.mark.parametrize("seed", range(300, 316))
 def test_random_schedules(seed):
     assert_right(generate(seed), "tile", "device", schedule=seed)
+
+
+def test_a_planted_fault_is_found_at_its_stage(monkeypatch):
+    """The tiler feeds the tail of a maximum zeros."""
+    monkeypatch.setattr("tolk_mlir.passes.tiling.tiler.identity", lambda kind, dtype: dtype.scalar(0))
+    program = Program({"a0": -np.arange(1, 38, dtype=np.float32)}, ("v0 = a0.max()",), ("v0",))
+    assert failure_of(program)[:2] == ("tile", "mismatch")
 
 
 def test_a_failure_shrinks_to_its_line():

@@ -99,7 +99,12 @@ CASES = {
         lambda x: x * (1 / x.sum(1, keepdims=True)),
         lambda x: nudged(x / x.sum(1, keepdims=True), 3),
     ),
-    "math ulps": (ops.exp, [X], lambda x: nudged(f32(np.exp(f64(x))), 3), lambda x: nudged(f32(np.exp(f64(x))), 5)),
+    "math ulps": (
+        ops.exp,
+        [X],
+        lambda x: nudged(f32(np.exp(f64(x))), 3),
+        lambda x: nudged(f32(np.exp(f64(x))), 5),
+    ),
     "f64 math ulps": (ops.sin, [f64(X)], lambda x: nudged(np.sin(x), 2), lambda x: nudged(np.sin(x), 6)),
     "sign of zero": (lambda x: x * 0, [f32([4, -4])], lambda x: x * 0, np.zeros_like),
     "lost nan": (lambda x: ops.amax(x, 1), [SPECIAL], lambda x: x.max(1), lambda x: np.fmax.reduce(x, 1)),

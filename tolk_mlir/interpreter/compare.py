@@ -84,7 +84,7 @@ class Expectation:
 
 
 def expect(module: ModuleOp, arrays: Sequence[Any], *, tf32: bool = False) -> Expectation:
-    """What a graph-stage module allows for these arguments. `tf32` lets f32 contractions round their operands."""
+    """What a graph-stage module allows for these arguments. `tf32` is as for ALLOW_TF32."""
     function = entry_of(module)
     if not isinstance(function, tolk.FuncOp):
         raise refuse("stage", "results can be checked only against a module at the graph stage")
@@ -124,7 +124,8 @@ def _mismatch(actual: Array, wanted: Interval) -> str | None:
     if wanted.uncertain[worst]:
         allowed = f"{allowed} to {wanted.high[worst]!s}" + " or nan" * bool(wanted.nan[worst])
     found = actual.astype(wanted.low.dtype)[worst]
-    return f"{wrong.sum()} of {wrong.size} elements are wrong; the worst, at {list(worst)}, is {found!s}, not {allowed}"
+    count = f"{wrong.sum()} of {wrong.size} elements are wrong"
+    return f"{count}; the worst, at {list(worst)}, is {found!s}, not {allowed}"
 
 
 def _count_vague(x: Interval) -> int:

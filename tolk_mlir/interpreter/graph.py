@@ -46,7 +46,7 @@ def live_ops(function: tolk.FuncOp) -> list[Operation]:
 def walk(
     function: tolk.FuncOp, arguments: Sequence[T], step: Callable[[Operation, list[T]], Sequence[T]]
 ) -> tuple[list[T], dict[int, T]]:
-    """Carry any kind of value through a function. Gives its results, and each updated argument by position."""
+    """Carry any kind of value through a function. Gives its results, and its updates by position."""
     values: dict[SSAValue, T] = dict(zip(function.block.args, arguments, strict=True))
     *body, _ = ops = live_ops(function)
     last_use = {operand: op for op in ops for operand in op.operands}
@@ -103,7 +103,7 @@ def _compute(op: tolk.GraphOp, operands: Sequence[Array], shape: tuple[int, ...]
 
 
 def move(op: tolk.GraphOp, operands: Sequence[Array], symbols: Symbols, fill: Any = None) -> Array:
-    """The result of an op that only moves elements, which may be of any type. `fill` replaces a pad's value."""
+    """The result of an op that only moves elements, of whatever type. `fill` replaces a pad's value."""
     shape, x = shape_of(op.result, symbols), operands[0]
     match op:
         case tolk.MaterializeOp() | tolk.BroadcastOp():

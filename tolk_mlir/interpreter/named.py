@@ -1,7 +1,8 @@
 """The meaning of kernel and tile functions.
 
-A value is an array with a dimension for every axis of the function, of size 1 where its type lacks the axis. So
-matching operands by name is NumPy's broadcasting. A loop along an axis narrows that axis to the current block.
+A value is an array with a dimension for every axis of the function, of size 1 where its type lacks the
+axis. So matching operands by name is NumPy's broadcasting. A loop along an axis narrows that axis to the
+current block.
 """
 
 from __future__ import annotations

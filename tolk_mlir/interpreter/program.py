@@ -1,7 +1,7 @@
 """The meaning of a `kernel.program`.
 
-Planned temporaries are views of one arena, so a plan that lets two of them overlap too early gives wrong values.
-All memory starts poisoned.
+Planned temporaries are views of one arena, so a plan that lets two of them overlap too early gives wrong
+values. All memory starts poisoned.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """What the scalar operators and the reductions mean, on NumPy arrays of one dtype.
 
-Arithmetic on f16 and bf16 is done in f32 and rounded. Math functions, sums and products of floats are done in a
-wider type and rounded, so they are as good as any order and any polynomial. Callers silence NumPy's warnings.
+Arithmetic on f16 and bf16 is done in f32 and rounded. Math functions, sums and products of floats are done
+in a wider type and rounded, so they are as good as any order and any polynomial. Callers silence NumPy's
+warnings.
 """
 
 from __future__ import annotations
@@ -107,5 +108,5 @@ def contract(left: Array, right: Array, labels: Sequence[Sequence[Hashable]]) ->
 
 
 def factor(x: Array, total: DType) -> Array:
-    """`x` in the type that we form its products in. f64 is not widened: that would be a hundred times slower."""
+    """`x` in the type that we form its products in. f64 stays: NumPy has no fast wider product."""
     return x.astype(np.float64 if total.is_float else total.numpy)

@@ -110,10 +110,8 @@ class Evaluation:
         dtype, axis = scores.dtype, graph.summed_axis(op)
         maximum = sums.combine("max", scores, _along([axis]))
         ends = (maximum.low, maximum.high, maximum.nan)
-        column = Interval(
-            dtype, *(np.broadcast_to(np.expand_dims(end, axis), scores.nan.shape) for end in ends)
-        )  # type: ignore[arg-type]
-        shifted = elementwise.apply("sub", [scores, column], dtype)
+        low, high, nan = (np.broadcast_to(np.expand_dims(end, axis), scores.nan.shape) for end in ends)
+        shifted = elementwise.apply("sub", [scores, Interval(dtype, low, high, nan)], dtype)
         weights = elementwise.apply("exp", [shifted], dtype)
         weights = replace(weights, drift=softmax.initial_drift(shifted, weights))
         narrow = weights.rounded(values.dtype)
@@ -187,7 +185,7 @@ def _as_tf32(x: Interval) -> Interval:
 
 
 def _sort(x: Interval) -> list[Interval]:
-    """Sorting is monotonic, with NaN as the greatest value. A position is known where no neighbour overlaps."""
+    """Sorting is monotonic, with NaN greatest. A position is known where no neighbour overlaps."""
     top = np.where(x.nan, np.nan, x.high) if x.dtype.is_float else x.high
     order = np.argsort(x.low, axis=-1, kind="stable")
     positions = Interval.exactly(order)

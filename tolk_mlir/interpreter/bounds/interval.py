@@ -18,6 +18,8 @@ import numpy as np
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.interpreter.scalars import Array, narrowed
 
+_finfo: Any = ml_dtypes.finfo
+
 
 @dataclass(frozen=True, eq=False)
 class Interval:
@@ -130,11 +132,11 @@ def hull(dtype: DType, points: Iterable[Array]) -> Interval:
 
 def roundoff(dtype: DType) -> float:
     """The most that rounding a normal number changes it, relative to itself."""
-    return float(ml_dtypes.finfo(dtype.numpy).eps) / 2
+    return float(_finfo(dtype.numpy).eps) / 2
 
 
 def tiniest(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)
+    return float(_finfo(dtype.numpy).smallest_subnormal)
 
 
 def with_error(wide: Interval, dtype: DType, ulps: float) -> Interval:
