@@ -387,6 +387,9 @@ def test_compiled_programs(gpu, jit, tensor_of):
     same(square(x, 2), expected)
     same(square(gpu.put(x), 2).numpy(), expected)
     same(square(Foreign(gpu.put(x)), 2).numpy(), expected)
+    bare = Foreign(gpu.put(x))
+    del bare.shape, bare.dtype
+    same(square(bare, 2).numpy(), expected)
     assert square(tensor_of(x), 2).equal(tensor_of(expected))
     with pytest.raises(IndexError):
         jit(lambda x, at: x[at])(x, np.array([256]))

@@ -88,7 +88,10 @@ def test_topk_keeps_ties_in_order_and_nan_greatest(dtype, largest, device):
     for k in (5, 20):
         values, positions = tk.jit(tk.nn.topk, device=device)(x, k, -1, largest)
         assert_same(positions, np.argsort(-ranks if largest else ranks, kind="stable")[:, :k])
-        assert values.tobytes() == np.take_along_axis(x, positions, -1).tobytes()
+        picked = np.take_along_axis(x, positions, -1)
+        assert_same(
+            (values, np.signbit(values) & (values == 0)), (picked, np.signbit(picked) & (picked == 0))
+        )
 
 
 def test_on_plain_arrays():

@@ -42,6 +42,13 @@ class Source(NamedTuple):
     members: tuple[int, ...]
 
 
+class Description(NamedTuple):
+    """What an array that offers nothing but DLPack does not say itself."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
 def transposition(array: Any) -> tuple[int, ...] | None:
     """The order of axes that makes this array dense, if it is not so already and there is one."""
     if array.flags.c_contiguous:
@@ -111,6 +118,11 @@ class Arrays:
     def _checked_shape(self, number: int, symbols: Mapping[int, str]) -> tuple[Index, ...]:
         trace, recipe = self.trace, self.trace.recipe
         variable, item, label = self.variables[number], self.items[number], self.nodes[number].label
+        if not hasattr(item, "shape") or not hasattr(item, "dtype"):
+            variable = recipe.bind(
+                f"{recipe.constant(Description._make)}({recipe.constant(describe)}({variable}))"
+            )
+            item = recipe.evaluate(variable)
         recipe.check(f"{variable}.dtype == {recipe.constant(item.dtype)}", variable)
         sizes: list[Any] = list(item.shape)
         for axis, symbol in symbols.items():

@@ -296,7 +296,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
     __int__ = __float__ = __complex__ = item = tolist = __index__
 
     def __round__(self, digits: Any = None) -> Any:
-        return int(self) if digits is None else np.round(self, digits)  # type: ignore[call-overload]
+        return int(self) if digits is None else np.round(self, digits)
 
     def __contains__(self, item: Any) -> bool:
         self._concrete("searched by `in`", "Use np.isin")

@@ -8,11 +8,9 @@ from collections.abc import Callable, Mapping
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tolk_mlir import settings
 from tolk_mlir.driver import Lowered, compile_module, gpu_index
-from tolk_mlir.frontends.numpy.objects import ORIGINAL
+from tolk_mlir.frontends.numpy.objects import ORIGINAL, is_array
 from tolk_mlir.frontends.numpy.recipe import MISS
 from tolk_mlir.frontends.numpy.variant import Dynamic, Variant, trace_call
 from tolk_mlir.ops.graph import ACTIVE
@@ -38,7 +36,11 @@ class _Variants:
         self.history: dict[str, Any] = {}
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, Lowered, Any]:
-        shapes = () if self.dynamic else tuple(arg.shape for arg in args if type(arg) is np.ndarray)
+        shapes = (
+            ()
+            if self.dynamic
+            else tuple(arg.shape for arg in args if is_array(arg) and hasattr(arg, "shape"))
+        )
         gpu = gpu_index(self.device)
         # Equal shapings are one object, which is never freed.
         key = id(settings.shaping(gpu)), settings.DISALLOW_BROADCAST.value, shapes
