@@ -191,18 +191,20 @@ def test_clusters_share_boxes_and_barriers(seed):
         encoded = TensorMap(memory.map("rows", source), 4, (32, 2), (128,), (32, 1)).encode()
         return [memory.map("the map", np.frombuffer(encoded, np.uint8))]
 
-    def launch(meet):
+    def launch(meet, part=CLUSTER):
         body = f"""
             {FIRST} mov.u32 %r0, %cluster_ctarank; mad.lo.u32 %r1, %r0, 128, %base;
             mov.u32 %r2, %ctaid.x;
-            @%p0 mbarrier.init.shared.b64 [tile+512], 1; {meet}
+            @%p0 mbarrier.init.shared.b64 [tile+512], 1;
+            @%p0 mbarrier.init.shared.b64 [tile+520], 1; {meet}
             xor.b32 %r3, %r0, 1; mapa.shared::cluster.u32 %r3, %base, %r3;
             @%p0 mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%r3+512], 256;
             @%p0
               cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster
               [%r1], [%in, {{0, %r0}}], [tile+512], 3;
             {wait("tile+512", 0)}
-            ld.shared.b32 %r4, [%w]; mad.wide.u32 %o, %r2, 256, %o; st.global.b32 [%o], %r4; {CLUSTER}
+            ld.shared.b32 %r4, [%w]; mad.wide.u32 %o, %r2, 256, %o; st.global.b32 [%o], %r4;
+            @%p0 mbarrier.arrive.shared::cluster.b64 _, [%r3+520]; {part}
         """
         run(
             program(body, "sm_90a", ".explicitcluster .reqnctapercluster 2, 1, 1"),
@@ -216,6 +218,8 @@ def test_clusters_share_boxes_and_barriers(seed):
     assert (result == source).all()
     with pytest.raises(Hazard):
         launch("bar.sync 0;")
+    with pytest.raises(Hazard, match=r"a workgroup (may end|that has ended)"):
+        launch(CLUSTER, part="")
 
 
 @pytest.mark.parametrize(

@@ -245,8 +245,8 @@ class _Scheduler:
         if number is None:
             state.alive = state.alive & ~lanes.mask
             state.living -= lanes.count
-            barriers.threads_ended(state)
-            bulk.threads_ended(state)
+            for family in (barriers, mbarriers, bulk):
+                family.threads_ended(state)
         elif number in self.waiting:
             self.waiting[number] = Lanes(self.waiting[number].mask | lanes.mask, state.living)
         else:

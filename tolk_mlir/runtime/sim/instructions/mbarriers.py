@@ -40,10 +40,18 @@ class MBarrier:
     completed: Array
     """The same, when the last phase completed."""
     column: int
+    workgroup: int
     phase: int = 0
     bytes: int = 0
     waiters: dict[int, tuple[int, Instruction]] = field(default_factory=dict)
     """When each warp of the team last saw the previous phase complete."""
+
+    def receive(self, state: State, threads: Array, instruction: Instruction) -> None:
+        """Learn all that the warps of these arriving threads know."""
+        time = state.order.tick(instruction) >> ordering.TIME_SHIFT
+        visitors = threads[state.workgroup[threads] != self.workgroup] >> 5
+        state.part(MBarriers).visited[self.workgroup, visitors % state.order.warps] = time
+        self.known = np.maximum(self.known, state.order.release(np.unique(threads >> 5)).max(0))
 
     def update(self, state: State, arrivals: int = 0, expected_bytes: int = 0) -> None:
         self.bytes += expected_bytes
@@ -74,11 +82,27 @@ class MBarriers:
     def __init__(self, state: State) -> None:
         self.at: dict[int, MBarrier] = {}
         self.columns: dict[int, int] = {}
+        self.visited = np.zeros((state.workgroups, state.order.warps), np.int64)
+        """When each warp of its cluster last arrived on a barrier of each workgroup."""
 
     def find(self, offset: int) -> MBarrier:
         if offset not in self.at:
             raise Hazard(Kind.UNWRITTEN, "the mbarrier has not been initialised")
         return self.at[offset]
+
+
+def threads_ended(state: State) -> None:
+    """A workgroup's shared memory goes with it, so it must have seen every arrival from its cluster."""
+    if (barriers := state.parts.get(MBarriers)) and barriers.visited.any():
+        known = (
+            state.order.clock[:, : state.order.warps].reshape(state.workgroups, -1, state.order.warps).max(1)
+        )
+        ended = state.alive.reshape(state.workgroups, -1).sum(1, keepdims=True) == 0
+        for time in barriers.visited[(barriers.visited >= np.maximum(known, 1)) & ended][:1]:
+            detail = (
+                f"a workgroup may end before another arrives on its mbarrier ({state.order.history[time]})"
+            )
+            raise Hazard(Kind.RACE, detail)
 
 
 def shared_address(decoder: Decoder, operand: Operand, space: str | None) -> Source:
@@ -113,7 +137,9 @@ def _initialise(decoder: Decoder, instruction: Instruction, action: str, space: 
                     Kind.ILLEGAL, f"a count of {expected}, or over {_COLUMNS} mbarriers in a cluster"
                 )
             known = np.zeros(state.order.clock.shape[1], np.int64)
-            barriers.at[offset] = MBarrier(expected, expected, known, known.copy(), column)
+            barriers.at[offset] = MBarrier(
+                expected, expected, known, known.copy(), column, offset // state.shared.period
+            )
             if action == "inval":
                 del barriers.at[offset]
 
@@ -134,8 +160,7 @@ def _arrive(decoder: Decoder, instruction: Instruction, action: str, space: str 
             if action == "expect_tx":
                 barrier.update(state, 0, total)
                 continue
-            released = state.order.release(np.unique(lanes.threads[own] >> 5))
-            barrier.known = np.maximum(barrier.known, released.max(0))
+            barrier.receive(state, lanes.threads[own], instruction)
             barrier.update(state, *((total, 0) if action == "arrive" else (int(own.sum()), total)))
         set_token(state, lanes, phases)
 
@@ -159,8 +184,7 @@ def _arrive_after_copies(
         for barrier, own in barriers:
             if counts:
                 # The arrival follows all that the threads did before they started the copies.
-                released = state.order.release(np.unique(lanes.threads[own] >> 5))
-                barrier.known = np.maximum(barrier.known, released.max(0))
+                barrier.receive(state, lanes.threads[own], instruction)
                 barrier.update(state, int(own.sum()))
 
     return step
