@@ -201,6 +201,7 @@ class _Product:
         if not plain:
             draft.others.append(Action.of("mma", core.name))
         if not options.stage and loaded and not plain:
+            draft.blocks[self.k] = depth
             return
         if engine:
             memory = target.workgroup_memory - outbox_bytes(blocking.warps) - 1024
