@@ -24,7 +24,7 @@ from tolk_mlir.targets.description import Target
 
 A = TypeVar("A", bound=Attribute)
 
-TEXT_PER_PROCESS = 150_000
+TEXT_PER_PROCESS = 300_000
 """LLVM compiles about this many characters in the time that a worker process takes to start."""
 
 TARGET = "kernel.target"
