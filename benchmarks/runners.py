@@ -71,12 +71,13 @@ def iree(row, arrays):
 
     text, config = _jitted(row).lower(*arrays).as_text(), _iree_config()
     inputs = [runtime.asdevicearray(config.device, array) for array in arrays]
-    common = ["--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O3", "--iree-input-demote-f64-to-f32=false"]
-    if "stablehlo.convolution" in text:
-        im2col = "builtin.module(util.func(iree-preprocessing-convert-conv2d-to-img2col))"
-        variants = [[], ["--iree-opt-data-tiling", f"--iree-preprocessing-pass-pipeline={im2col}"]]
-    else:
-        variants = [[], ["--iree-opt-data-tiling"]] if "stablehlo.dot" in text else [[]]
+    common = [
+        *("--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O3", "--iree-input-demote-f64-to-f32=false"),
+        "--iree-llvmcpu-stack-allocation-limit=131072",
+    ]
+    # Data tiling acts only on matrix products, and helps only some of them.
+    tiled = ["--iree-opt-data-tiling", "--iree-global-opt-use-im2col-for-convs"]
+    variants = [[], tiled] if "stablehlo.dot" in text or "stablehlo.convolution" in text else [[]]
     for flags in variants:
 
         @cache

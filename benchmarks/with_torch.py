@@ -91,3 +91,11 @@ def rotary(x, cos, sin):
 
 def swiglu(gate, up):
     return functional.silu(gate) * up
+
+
+def matmul(a, b):
+    return a @ b
+
+
+def matmul_transposed(a, b):
+    return a @ b.T

@@ -243,8 +243,13 @@ def masked_afterwards(q, k, v):
     return np.where(np.tri(N, dtype=bool), softmax(scores(q, k)), 0) @ v
 
 
-def one_query_of_many_keys(q, k, v):
-    return plain(q[:, :, :1], np.tile(k, (13, 1)), np.tile(v, (13, 1)))
+def scaled_late(q, k, v):
+    s = scores(q, k)
+    return np.exp((s - s.max(-1, keepdims=True)) * 3) @ v
+
+
+def two_axes(q, k, v):
+    return np.einsum("bhqk,bhkd->bqd", softmax(scores(q, k), (1, 3)), v)
 
 
 def wide_values(q, k, v):
@@ -260,7 +265,8 @@ def wide_values(q, k, v):
         (sum_of_another_head, "other than their sum"),
         (some_of_the_keys, "not that of the same scores"),
         (masked_afterwards, "masked after"),
-        (one_query_of_many_keys, "one query"),
+        (scaled_late, "scale and mask them first"),
+        (two_axes, "more than one axis"),
         (wide_values, "272 elements"),
     ],
 )

@@ -41,7 +41,7 @@ def test_each_element_is_taken_once(function, shape, symbolic, target):
     axis = int(np.argmax(shape))
     before = traced(function, integers(*shape), dynamic={"x": {axis: "n"}} if symbolic else None)
     after = transformed(before, f"tolk-split-reductions{{target={target} threshold=16}}")
-    assert stages(after) == 2
+    assert stages(after) > stages(before)
     for length in (shape[axis], 1, 9, 5000) if symbolic else (shape[axis],):
         x = integers(*shape[:axis], length, *shape[axis + 1 :])
         np.testing.assert_array_equal(interpreter.run(after, x)[0], function(x))
@@ -99,3 +99,24 @@ def test_a_long_running_sum_never_falls():
     result = tk.jit(lambda x: x.cumsum())(np.abs(normal(300007)) ** 9)
     assert (np.diff(result) >= 0).all()
     np.testing.assert_array_equal(tk.jit(lambda x: x.cumsum())(integers(300007)), integers(300007).cumsum())
+
+
+def decode(s, v):
+    e = np.exp(s - s.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True) @ v
+
+
+@pytest.mark.parametrize(("keys", "split"), [(2048, True), (2063, False)])
+def test_few_queries_share_out_their_keys(keys, split, device):
+    s, v = normal(2, 5, keys) * 9, normal(2, keys, 16, seed=1)
+    s[0, 0, 5:] = s[0, 1] = s[0, 2, :-1] = -np.inf
+    s[0, 3, 700], s[0, 4, 9] = np.nan, np.inf
+    lowered = check(decode, s, v, device=device)
+    assert (len(lowered.kernels) > 1) == split and "kernel.fold" in lowered.text("kernel")
+
+
+def test_one_program_multiplies_every_length():
+    gram = tk.jit(lambda x: x.T @ x, dynamic={"x": {0: "n"}})
+    for length in (5, 0, 1, 16385, 50021):
+        x = integers(length, 3)
+        np.testing.assert_array_equal(gram(x), x.T @ x)

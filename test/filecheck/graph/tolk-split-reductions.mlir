@@ -38,7 +38,8 @@ tolk.func @columns(%x: f32[2048, 64]) {
 
 // CHECK-LABEL: @gram
 // CHECK: as (piece, k, i), (piece, k, j) -> (piece, i, j)
-// CHECK: %y = tolk.reduce add {{%.*}} over [0] : f32[3, 3]
+// CHECK: [[RUNS:%.*]] = tolk.reduce add {{%.*}} over [0] : f32[3, 3]
+// CHECK: %y = tolk.add [[RUNS]]
 tolk.func @gram(%x: f32[n, 3]) {
   %y = tolk.contract %x, %x as (k, i), (k, j) -> (i, j) : f32[3, 3]
   tolk.return %y

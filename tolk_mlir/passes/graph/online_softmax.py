@@ -12,11 +12,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import FusedLoc, ModuleOp, NoneAttr
+from xdsl.dialects.builtin import ArrayAttr, FusedLoc, ModuleOp, NoneAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from tolk_mlir.algebra.index import ONE, ZERO, Index, Shape, estimate, product, row_major
+from tolk_mlir.algebra.index import ONE, ZERO, Index, Shape, product, row_major
 from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Labels, Tensor
@@ -25,8 +25,6 @@ from tolk_mlir.passes.graph.editor import Editor, dtype_of, functions_of, replac
 from tolk_mlir.passes.graph.softmax_match import Declined, Guard, Matcher, Softmax
 from tolk_mlir.passes.graph.views import Element
 from tolk_mlir.support import remarks
-
-_MANY_KEYS = 512
 
 
 class _Rewriter(Editor):
@@ -42,23 +40,19 @@ class _Rewriter(Editor):
         extents = dict(zip(labels.left + labels.right, shape_of(weights) + shape_of(values), strict=True))
         key = max(labels.summed, key=lambda label: extents[label] != 1)
         matcher = Matcher(weights, labels.left.index(key))
-        softmax = matcher.match()
+        softmax = matcher.match(only_axis=len(labels.summed) == 1)
         if softmax is None:
             return False
-        if len(labels.summed) > 1:
-            raise Declined("the contraction sums over more than one axis")
         width = product(extents[label] for label in labels.right if label not in labels.left)
         if not width.is_constant or int(width) > longest:
             raise Declined(f"a row of the result has {width} elements, where at most {longest} are held")
-        queries = product(extents[label] for label in labels.left if label not in labels.right)
-        if queries == 1 and estimate(extents[key]) >= _MANY_KEYS:
-            raise Declined("one query's weights take little memory, and apart the keys can be shared out")
 
         rows = tuple(label for label in labels.left if label != key)
         row_type = Tensor(softmax.dtype, tuple(extents[label] for label in rows))
         scores = self.cast(self.view(*softmax.scores, shape_of(weights)), softmax.dtype)
-        parts = [softmax.maximum.value, *(total.value for total in softmax.totals), op.result]
-        location = FusedLoc(list(dict.fromkeys(part.owner.location for part in parts)), NoneAttr())
+        owners = [softmax.maximum.value.owner, *(total.value.owner for total in softmax.totals), op]
+        places = dict.fromkeys(owner.location for owner in owners if isinstance(owner, Operation))
+        location = FusedLoc(ArrayAttr(places), NoneAttr())
         types = [row_type, row_type, Tensor(softmax.dtype, op.tensor.shape)]
         online = tolk.OnlineContractOp.make([scores, values], types, location, labels=labels)
         self.insert(online)
@@ -73,7 +67,8 @@ class _Rewriter(Editor):
 
     def _finish(self, online: tolk.OnlineContractOp, softmax: Softmax, keys: Index) -> SSAValue:
         """Do to each row of the product what was done to that row of the weights."""
-        labels, shape, result = online.labels.data, shape_of(online.weighted), online.weighted
+        labels, shape = online.labels.data, shape_of(online.weighted)
+        result: SSAValue = online.weighted
         places = dict(zip(labels.result, tolk.coordinates(len(shape)), strict=True))
         renamed = {tolk.coordinate(axis): places.get(label, ZERO) for axis, label in enumerate(labels.left)}
         for step in softmax.steps:
@@ -82,7 +77,7 @@ class _Rewriter(Editor):
                 arms = (0.0, result) if step.zero_if else (result, 0.0)
                 result = self.apply("select", self.view(step.condition.value, position, shape), *arms)
                 continue
-            total = online.total
+            total: SSAValue = online.total
             if step.adjustment:
                 total = self.apply(step.adjustment[0], total, step.adjustment[1])
             elif not keys.is_constant and all(r.value != keys - 1 for r in self.function.requirements.data):

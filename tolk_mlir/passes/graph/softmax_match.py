@@ -55,6 +55,10 @@ def _between_floats(source: DType, result: DType) -> bool:
     return source.is_float and result.is_float
 
 
+def _is_maximum(value: SSAValue) -> bool:
+    return isinstance(value.owner, tolk.ReduceOp) and value.owner.kind.data == "max"
+
+
 class Matcher:
     def __init__(self, operand: SSAValue, axis: int) -> None:
         self._operand = operand
@@ -63,7 +67,7 @@ class Matcher:
         self._axis = axis
         self._inner: list[SSAValue] = []
 
-    def match(self) -> Softmax | None:
+    def match(self, only_axis: bool) -> Softmax | None:
         """None if the operand is nothing like a softmax. Raises `Declined` if it nearly is one."""
         steps: list[Guard | Division] = []
         problem = None
@@ -92,13 +96,19 @@ class Matcher:
             return None
         shifted = self._enter(element.operand(0))
         if operator_of(shifted.value) != "sub":
+            if any(self._subtracts_maximum(operand) for operand in self._near(shifted)):
+                raise Declined(
+                    "the scores change after their maximum is subtracted; scale and mask them first"
+                )
             return None
         maximum = resolve(shifted.operand(1), self.ranges, widens)
-        reduction = maximum.value.owner
-        if not isinstance(reduction, tolk.ReduceOp) or reduction.kind.data != "max":
-            if any(isinstance(v.owner, tolk.ReduceOp) for v in self._near(maximum)):
+        if not _is_maximum(maximum.value):
+            near = [operand.value.owner for operand in self._near(maximum)]
+            if any(isinstance(owner, tolk.ReduceOp) for owner in near):
                 raise Declined("what is subtracted from the scores is not simply their maximum")
             return None
+        if not only_axis:
+            raise Declined("the contraction sums over more than one axis; reshape them into one")
         scores = resolve(shifted.operand(0), self.ranges, widens)
         combined = self._combined(maximum, "max")
         if combined is None or resolve(combined, self.ranges, widens) != scores:
@@ -114,10 +124,13 @@ class Matcher:
     def _through(self, element: Element) -> Element:
         return resolve(element, self.ranges, _between_floats)
 
-    def _near(self, element: Element) -> list[SSAValue]:
+    def _near(self, element: Element) -> list[Element]:
         if not operator_of(element.value):
             return []
-        return [self._through(element.operand(i)).value for i in range(len(inputs_of(element.value)))]
+        return [self._through(element.operand(i)) for i in range(len(inputs_of(element.value)))]
+
+    def _subtracts_maximum(self, element: Element) -> bool:
+        return operator_of(element.value) == "sub" and _is_maximum(self._near(element)[1].value)
 
     def _enter(self, element: Element) -> Element:
         found = resolve(element, self.ranges, _between_floats, self._inner)

@@ -2,15 +2,17 @@
 
     sum(x[1048576])  ->  sum(sum(x[64, 16384], axis=1))
 
-A contraction is split likewise, into a batch of contractions and a sum. It applies where the outputs alone
-give too few tasks, and each output combines at least `threshold` elements. A column sum counts the
-neighbouring columns that are read together as one output. The figures are fixed for a family of targets, and
-never depend on the number of cores: they decide the order of a sum, and so its bits.
+A contraction is split likewise, into a batch of contractions and a sum, and so is attention with few queries.
+The pass applies where the outputs alone give too few tasks, and each output combines at least `threshold`
+elements. A column sum counts the neighbouring columns that are read together as one output. The figures are
+fixed for a family of targets, and never depend on the number of cores: they decide the order of a sum, and so
+its bits.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,10 +21,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from tolk_mlir.algebra.index import Index, Shape, ceil_div, minimum, product, row_major
+from tolk_mlir.algebra.index import ZERO, Index, Shape, ceil_div, minimum, product, row_major
 from tolk_mlir.algebra.operators import identity
 from tolk_mlir.dialects import tolk
-from tolk_mlir.dialects.attributes import Labels
+from tolk_mlir.dialects.attributes import Labels, Tensor
+from tolk_mlir.dialects.tolk.reductions import label_extents
 from tolk_mlir.passes.graph.editor import Editor, functions_of, inputs_of, operator_of, shape_of
 from tolk_mlir.passes.graph.views import LONGEST_CHAIN, Element, resolve, space_of
 from tolk_mlir.targets import get_target
@@ -55,15 +58,16 @@ _APPETITES = {
     ),
 }
 _TASK_ELEMENTS = 16384
+_FEW_QUERIES, _TASK_KEYS = 16, 256
 _ALIGNED = 64
 """A run of this many elements is whole vectors on every target."""
 
 
 class _Cut(NamedTuple):
-    """The reduced axes before `place` are left to the second stage, and that one becomes `count` runs."""
+    """The reduced axes before `place` are left to the second stage; that one becomes `runs` of `length`."""
 
     place: int
-    count: Index
+    runs: Index
     length: Index
 
 
@@ -91,6 +95,26 @@ def _cut(extents: Shape, wanted: int, most: int, least_run: int) -> _Cut | None:
             return _Cut(place, Index.of(-(-size // length)), Index.of(length))
         wanted, most = wanted // size, most // size
     return None
+
+
+def _range(editor: Editor, value: SSAValue, axis: int, start: Index, end: Index) -> SSAValue:
+    shape, position = list(shape_of(value)), list(tolk.coordinates(len(shape_of(value))))
+    shape[axis], position[axis] = end - start, position[axis] + start
+    return editor.view(value, position, tuple(shape))
+
+
+def _batched(
+    editor: Editor, operands: Sequence[SSAValue], labels: Labels, cut: _Cut
+) -> tuple[list[SSAValue], Labels]:
+    """A contraction's operands and labels once it is cut. What is left to sum leads the result."""
+    label, taken = labels.summed[cut.place], labels.left + labels.right
+    piece = next(name for n in range(len(taken) + 1) if (name := f"piece{n or ''}") not in taken)
+    pieces, lists = [], []
+    for operand, names in zip(operands, labels[:2], strict=True):
+        axis = names.index(label)
+        pieces.append(editor.split_axis(operand, axis, cut.runs, cut.length, 0))
+        lists.append((*names[:axis], piece, *names[axis:]))
+    return pieces, Labels(lists[0], lists[1], (*labels.summed[: cut.place], piece, *labels.result))
 
 
 def _column_axis(value: SSAValue) -> int | None:
@@ -144,6 +168,14 @@ class SplitReductionsPass(ModulePass):
                     self._split_reduce(editor, each, appetite)
                 elif isinstance(each, tolk.ContractOp) and each.tensor.size.is_constant:
                     self._split_contract(editor, each, appetite)
+                elif (
+                    isinstance(each, tolk.OnlineContractOp) and tolk.tensor_of(each.weighted).size.is_constant
+                ):
+                    self._split_online(editor, each, appetite)
+
+    @property
+    def _largest(self) -> int:
+        return 1 << min(max(self.size, 0), 63)
 
     def _plan(
         self, op: tolk.GraphOp, extents: Shape, tasks: int, columns: int, appetite: _Appetite
@@ -155,7 +187,7 @@ class SplitReductionsPass(ModulePass):
         # A threshold below the usual one asks for smaller pieces too.
         elements = max(min(_TASK_ELEMENTS, self.threshold // 2), 1)
         least_run = max(elements // columns, min(appetite.rows, elements))
-        most = min(2 ** min(max(self.size, 0), 63) // outputs, 2 * appetite.tasks)
+        most = min(self._largest // outputs, 2 * appetite.tasks)
         wanted = min(-(-appetite.tasks // tasks), most)
         if length.is_constant:
             if int(length) * min(columns, appetite.together) < self.threshold:
@@ -182,7 +214,7 @@ class SplitReductionsPass(ModulePass):
             return
         wide, axis = dtype.computed_as, axes[cut.place]
         pieces = editor.split_axis(
-            editor.cast(op.input, wide), axis, cut.count, cut.length, identity(kind, wide)
+            editor.cast(op.input, wide), axis, cut.runs, cut.length, identity(kind, wide)
         )
         partial = editor.reduce(kind, pieces, [later + 1 for later in axes[cut.place :]])
         editor.replace(
@@ -196,7 +228,7 @@ class SplitReductionsPass(ModulePass):
     def _split_contract(self, editor: Editor, op: tolk.ContractOp, appetite: _Appetite) -> None:
         labels = op.labels.data
         sides = [(op.left, labels.left), (op.right, labels.right)]
-        extents = dict(zip(labels.left + labels.right, shape_of(op.left) + shape_of(op.right), strict=True))
+        extents = label_extents(labels, op.left, op.right)
         summed = tuple(extents[label] for label in labels.summed)
         if self._is_short(summed, appetite) or not int(op.tensor.size):
             return
@@ -216,15 +248,65 @@ class SplitReductionsPass(ModulePass):
         cut = self._plan(op, summed, tasks, columns, appetite)
         if cut is None:
             return
-        label = labels.summed[cut.place]
-        piece = next(name for n in range(len(extents) + 1) if (name := f"piece{n or ''}") not in extents)
-        operands, lists = [], []
-        for operand, names in sides:
-            axis = names.index(label)
-            operands.append(editor.split_axis(operand, axis, cut.count, cut.length, 0))
-            lists.append((*names[:axis], piece, *names[axis:]))
-        outer = (*labels.summed[: cut.place], piece)
-        partial = editor.contract(
-            *operands, Labels(lists[0], lists[1], outer + labels.result), op.tensor.dtype
-        )
-        editor.replace(op, editor.reduce("add", editor.materialize(partial), range(len(outer))))
+        label, dtype = labels.summed[cut.place], op.tensor.dtype
+        factors, rest = list(op.operands), None
+        if rows > 1 and width > 1 and cut.runs * cut.length != extents[label]:
+            # A matrix product would read padded factors from copies, so the remainder is multiplied apart.
+            cut = cut._replace(length=extents[label] // cut.runs)
+            end = cut.runs * cut.length
+            factors = [_range(editor, each, names.index(label), ZERO, end) for each, names in sides]
+            tails = [_range(editor, each, names.index(label), end, extents[label]) for each, names in sides]
+            rest = None if end == extents[label] else editor.contract(tails[0], tails[1], labels, dtype)
+        operands, batched = _batched(editor, factors, labels, cut)
+        partial = editor.materialize(editor.contract(operands[0], operands[1], batched, dtype))
+        total = editor.reduce("add", partial, range(cut.place + 1))
+        editor.replace(op, total if rest is None else editor.apply("add", total, editor.materialize(rest)))
+
+    def _split_online(self, editor: Editor, op: tolk.OnlineContractOp, appetite: _Appetite) -> None:
+        """Attention of a few queries, as in decoding: a softmax for each run of keys, and then a merge."""
+        labels, (dtype, shape) = op.labels.data, tolk.tensor_of(op.weighted)
+        extents = label_extents(labels, op.scores, op.values)
+        keys, outputs = extents[labels.summed[0]], int(product(shape))
+        queries = int(product(extents[label] for label in labels.left if label not in labels.right))
+        width = int(product(extents[label] for label in labels.right if label not in labels.left))
+        if (
+            not outputs
+            or queries > _FEW_QUERIES
+            or (tasks := outputs // (queries * width)) >= appetite.fused_enough
+        ):
+            return
+        most = min(self._largest // outputs, appetite.tasks // tasks)
+        if not keys.is_constant or int(keys) * width < self.threshold:
+            return
+        wanted = min(most, int(keys) // _TASK_KEYS)
+        cut = _cut((keys,), wanted, most, _TASK_KEYS) if wanted > 1 else None
+        # Padding would copy the values, which costs more than the split saves.
+        if cut is None or cut.runs * cut.length != keys:
+            return
+        operands, batched = _batched(editor, op.operands, labels, cut)
+        rows = [label for label in labels.left if label in labels.result]
+        own_rows = [label for label in batched.left if label in batched.result]
+        extents[batched.result[0]] = cut.runs
+
+        def spread(value: SSAValue, names: Sequence[str], wider: Sequence[str]) -> SSAValue:
+            places = dict(zip(wider, tolk.coordinates(len(wider)), strict=True))
+            return editor.view(
+                value, [places[name] for name in names], tuple(extents[name] for name in wider)
+            )
+
+        types = [
+            Tensor(dtype, tuple(extents[n] for n in names)) for names in (own_rows, own_rows, batched.result)
+        ]
+        runs = editor.insert(tolk.OnlineContractOp.make(operands, types, op.location, labels=batched))
+        maxima, totals, products = map(editor.materialize, runs)
+        maximum = editor.reduce("max", maxima, [own_rows.index(batched.result[0])])
+        scale = editor.apply("exp", editor.apply("sub", maxima, spread(maximum, rows, own_rows)))
+        # A run that is masked throughout has sums of NaN. Its scale is 0, or NaN if every run is masked.
+        masked = editor.apply("eq", maxima, -math.inf)
+
+        def merged(sums: SSAValue, names: Sequence[str]) -> SSAValue:
+            kept = editor.apply("select", spread(masked, own_rows, names), 0.0, sums)
+            scaled = editor.apply("mul", kept, spread(scale, own_rows, names))
+            return editor.reduce("add", scaled, [names.index(batched.result[0])])
+
+        editor.replace(op, maximum, merged(totals, own_rows), merged(products, batched.result))
