@@ -127,7 +127,7 @@ def linear(input: Operand, weight: Operand, bias: Operand = None) -> Value:
     return lift(total if bias is None else total + lift(bias, total.dtype), dtype)
 
 
-def _per_axis(setting: Any, rank: int) -> list[int]:
+def per_axis(setting: Any, rank: int) -> list[int]:
     values = [as_integer(item) for item in (setting if isinstance(setting, tuple | list) else [setting])]
     if len(values) not in (1, rank):
         raise ValueError(f"expected one integer or {rank}, not {setting}")
@@ -148,7 +148,7 @@ def convolution(
     x, w, groups = lift(input), lift(weight), as_integer(groups)
     if w.ndim != rank + 2 or x.ndim not in (rank + 1, rank + 2) or groups < 1:
         raise ValueError(f"conv{rank}d cannot take an input of shape {x.shape} and a weight of {w.shape}")
-    strides, dilations = _per_axis(stride, rank), _per_axis(dilation, rank)
+    strides, dilations = per_axis(stride, rank), per_axis(dilation, rank)
     features, channels, *kernel = w.shape
     widths: Sequence[Sizes]
     if padding == "same":
@@ -157,7 +157,7 @@ def convolution(
         totals = [(size - 1) * step for size, step in zip(kernel, dilations, strict=True)]
         widths = [(total // 2, total - total // 2) for total in totals]
     else:
-        widths = [(width, width) for width in _per_axis(0 if padding == "valid" else padding, rank)]
+        widths = [(width, width) for width in per_axis(0 if padding == "valid" else padding, rank)]
     batch, dtype = x.shape[: -rank - 1], promoted([x, w])
     require_aligned(x.shape[-rank - 1], channels * groups)
     x = pad(x, [(0, 0)] * (x.ndim - rank) + list(widths))
@@ -200,7 +200,7 @@ def conv2d(
     return convolution(2, input, weight, bias, stride, padding, dilation, groups)
 
 
-def _pool_windows(
+def pool_windows(
     x: Value,
     sizes: list[int],
     strides: list[int],
@@ -209,7 +209,7 @@ def _pool_windows(
     ceil_mode: bool,
     fill: Operand,
 ) -> Value:
-    rank, dilations, widths = len(sizes), _per_axis(dilation, len(sizes)), []
+    rank, dilations, widths = len(sizes), per_axis(dilation, len(sizes)), []
     if x.ndim not in (rank + 1, rank + 2) or min(sizes + strides) < 1:
         raise ValueError(f"cannot pool an input of shape {x.shape} by windows {sizes} with stride {strides}")
     for extent, size, stride, width, step in zip(
@@ -236,9 +236,9 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> Value:
     x = lift(input)
-    sizes, strides, pads = (_per_axis(item, 2) for item in (kernel_size, stride or kernel_size, padding))
+    sizes, strides, pads = (per_axis(item, 2) for item in (kernel_size, stride or kernel_size, padding))
     return reduce(
-        "max", _pool_windows(x, sizes, strides, pads, dilation, ceil_mode, x.dtype.lowest), (-2, -1)
+        "max", pool_windows(x, sizes, strides, pads, dilation, ceil_mode, x.dtype.lowest), (-2, -1)
     )
 
 
@@ -251,18 +251,46 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: Operand = None,
 ) -> Value:
+    sizes, strides, pads = (per_axis(item, 2) for item in (kernel_size, stride or kernel_size, padding))
+    return average_pool(input, sizes, strides, pads, ceil_mode, count_include_pad, divisor_override)
+
+
+def average_pool(
+    input: Operand,
+    sizes: list[int],
+    strides: list[int],
+    pads: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: Operand = None,
+) -> Value:
+    """Over as many of the last axes as there are `sizes`."""
     x, dtype = widened(input)
-    sizes, strides, pads = (_per_axis(item, 2) for item in (kernel_size, stride or kernel_size, padding))
-    total = reduce("add", _pool_windows(x, sizes, strides, pads, 1, ceil_mode, 0), (-2, -1))
-    if divisor_override is not None or not (ceil_mode or (any(pads) and not count_include_pad)):
-        return lift(total / (math.prod(sizes) if divisor_override is None else divisor_override), dtype)
-    counts: list[Index] = []
+    total = reduce("add", pool_windows(x, sizes, strides, pads, 1, ceil_mode, 0), range(-len(sizes), 0))
+    if divisor is None:
+        divisor = window_counts(x, total, sizes, strides, pads, ceil_mode, count_include_pad)
+    return lift(total / divisor, dtype)
+
+
+def window_counts(
+    x: Value,
+    pooled: Value,
+    sizes: list[int],
+    strides: list[int],
+    pads: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+) -> Value | int:
+    """How many elements of `x` each element of `pooled` is the average of."""
+    rank, counts = len(sizes), []
+    if not (ceil_mode or (any(pads) and not count_include_pad)):
+        return math.prod(sizes)
     for place, extent, size, step, width in zip(
-        tolk.coordinates(2), x.shape[-2:], sizes, strides, pads, strict=True
+        tolk.coordinates(rank), x.shape[-rank:], sizes, strides, pads, strict=True
     ):
         start, margin = place * step - width, width if count_include_pad else 0
         counts.append(minimum(start + size, extent + margin) - maximum(start, -margin))
-    return lift(total / lift(iota(total.shape[-2:], product(counts)), x.dtype), dtype)
+    return lift(iota(pooled.shape[-rank:], product(counts)), pooled.dtype)
 
 
 def _split_heads(x: Value, groups: Index) -> Value:
@@ -271,6 +299,24 @@ def _split_heads(x: Value, groups: Index) -> Value:
         return x
     heads = (1, 1) if x.shape[-3] == 1 else (groups, x.shape[-3] // groups)
     return reshape(x, (*x.shape[:-3], *heads, *x.shape[-2:]))
+
+
+def attention_scale(query: Value, scale: Operand) -> Value:
+    wide, depth = widened(query)[0].dtype, query.shape[-1]
+    if scale is None:
+        scale = max(int(depth), 1) ** -0.5 if depth.is_constant else 1 / apply("sqrt", lift(depth, wide))
+    return lift(scale, wide)
+
+
+def attention_scores(query: Value, key: Value, mask: Value | None, is_causal: bool, scale: Operand) -> Value:
+    """What attention takes the softmax of, in f32 or wider."""
+    factor = attention_scale(query, scale)
+    scores = matmul(query, moveaxis(key, -1, -2), factor.dtype) * factor
+    if is_causal:
+        scores = where(triangle(*scores.shape[-2:]), scores, -math.inf)
+    if mask is None:
+        return scores
+    return where(mask, scores, -math.inf) if mask.dtype is DType.BOOL else scores + lift(mask, scores.dtype)
 
 
 def scaled_dot_product_attention(
@@ -296,14 +342,7 @@ def scaled_dot_product_attention(
         heads, groups = q.shape[-3], k.shape[-3]
         q, k, v = (_split_heads(item, groups) for item in (q, k, v))
         mask = None if mask is None else _split_heads(mask, groups)
-    wide, depth = dtype.computed_as, q.shape[-1]
-    if scale is None:
-        scale = max(int(depth), 1) ** -0.5 if depth.is_constant else 1 / apply("sqrt", lift(depth, wide))
-    scores = matmul(q, moveaxis(k, -1, -2), wide) * lift(scale, wide)
-    if is_causal:
-        scores = where(triangle(*scores.shape[-2:]), scores, -math.inf)
-    if mask is not None:
-        scores = where(mask, scores, -math.inf) if mask.dtype is DType.BOOL else scores + lift(mask, wide)
+    wide, scores = dtype.computed_as, attention_scores(lift(q, dtype), k, mask, is_causal, scale)
     top = reduce("max", scores, -1, keepdims=True)
     weights = apply("exp", scores - top)
     result = matmul(lift(weights, dtype), v, wide) / reduce("add", weights, -1, keepdims=True)

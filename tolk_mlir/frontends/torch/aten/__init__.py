@@ -1,0 +1,24 @@
+"""ATen's ops in terms of the op library. Whatever is not here must decompose into what is."""
+
+from tolk_mlir.frontends.torch.aten import (
+    attention,
+    creation,
+    indexing,
+    layers,
+    pointwise,
+    reductions,
+    views,
+)
+from tolk_mlir.frontends.torch.aten.registry import Result, lowering_of
+
+__all__ = [
+    "Result",
+    "attention",
+    "creation",
+    "indexing",
+    "layers",
+    "lowering_of",
+    "pointwise",
+    "reductions",
+    "views",
+]

@@ -1,0 +1,66 @@
+"""The function that `torch.compile(backend="tolk")` calls with each graph that Dynamo captures."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tolk_mlir.frontends.torch.decompositions import decompositions
+from tolk_mlir.frontends.torch.partition import Partition
+from tolk_mlir.frontends.torch.segment import Options
+from tolk_mlir.outcome import CauseAt, InvalidInput, Phase, public_errors
+
+
+def _options(given: Mapping[str, Any], mode: str | None) -> Options:
+    known = [field.name for field in dataclasses.fields(Options)]
+    if unknown := [*sorted(given.keys() - known), *([f"mode={mode}"] if mode else [])]:
+        detail = f"the tolk back end has no option {unknown[0]!r}; it has {', '.join(known)}"
+        raise CauseAt(Phase.IMPORT, InvalidInput("options", detail))
+    return Options(**given)
+
+
+def _drops_attention(node: Node) -> bool:
+    """Whether the call may be attention with dropout, which only the unfused form has."""
+    if node.target is torch.nn.functional.multi_head_attention_forward:
+        return bool(node.kwargs.get("training", True))
+    attends = node.target is torch.nn.functional.scaled_dot_product_attention
+    return attends and bool(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"))
+
+
+@public_errors()
+def _compile(name: str, options: Options, module: GraphModule, examples: Sequence[Any]) -> Partition:
+    if name == "backward":
+        return Partition(module, name, options)
+    metadata = TracingContext.get().fw_metadata
+    weights = metadata.static_input_indices if metadata else ()
+    return Partition(module, name, options, weights, frozen=options.freeze and name == "main")
+
+
+@public_errors()
+def backend(
+    module: GraphModule,
+    examples: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    chosen = _options(options or {}, mode)
+    compiler = aot_autograd(
+        inference_compiler=partial(_compile, "main", chosen),
+        fw_compiler=partial(_compile, "forward", chosen),
+        bw_compiler=partial(_compile, "backward", chosen),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )
+    with sdpa_kernel(SDPBackend.MATH) if any(map(_drops_attention, module.graph.nodes)) else nullcontext():
+        return compiler(module, examples)

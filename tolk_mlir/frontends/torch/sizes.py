@@ -1,0 +1,89 @@
+"""PyTorch's symbolic numbers, which are SymPy expressions, as index expressions.
+
+A symbol of ours is never negative, so a negative integer is the negation of one. Whatever the index algebra
+cannot express, such as a size that is rounded from a float, is fixed at its value in the call that is imported.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy import functions
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from tolk_mlir.algebra.index import ZERO, Index, maximum, minimum, product
+from tolk_mlir.ops.graph import Graph
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+Numbers = Mapping[sympy.Symbol, Any]
+"""The value of each symbol in one call."""
+
+
+def expression_of(number: Any) -> Any:
+    return number.node.expr if isinstance(number, SYMBOLIC) else number
+
+
+def evaluate(expression: Any, numbers: Numbers) -> Any:
+    if not isinstance(expression, sympy.Basic):
+        return expression
+    if expression in numbers:
+        return numbers[expression]
+    return sympy_interp(PythonReferenceAnalysis, numbers, expression)  # type: ignore[arg-type]
+
+
+class Sizes:
+    def __init__(self, graph: Graph, numbers: Numbers) -> None:
+        self.graph, self.numbers = graph, numbers
+        self.signs: dict[sympy.Symbol, int] = {}
+        """The symbols that the graph uses, each with the sign that it must have."""
+        self.fixed: dict[sympy.Basic, Any] = {}
+
+    def example(self, number: Any) -> Any:
+        return evaluate(expression_of(number), self.numbers)
+
+    def index(self, number: Any) -> Index:
+        return Index.of(number) if isinstance(number, int) else self._convert(expression_of(number))
+
+    def shape(self, numbers: Any) -> tuple[Index, ...]:
+        return tuple(map(self.index, numbers))
+
+    def fix(self, expression: sympy.Basic) -> Any:
+        """The value in this call, which every call of the graph must then share."""
+        return self.fixed.setdefault(expression, evaluate(expression, self.numbers))
+
+    def _convert(self, term: Any) -> Index:
+        if term.is_Integer:
+            return Index.of(int(term))
+        if term.is_Symbol and term.is_integer:
+            self.signs[term] = -1 if self.numbers[term] < 0 else 1
+            self.graph.examples[term.name] = abs(self.numbers[term])
+            return Index.var(term.name) * self.signs[term]
+        if all(argument.is_integer for argument in term.args):
+            parts = map(self._convert, term.args)
+            if term.is_Add:
+                return sum(parts, ZERO)
+            if term.is_Mul:
+                return product(parts)
+            if isinstance(term, functions.Max | functions.Min | sympy.Max | sympy.Min):
+                return reduce(maximum if isinstance(term, functions.Max | sympy.Max) else minimum, parts)
+            if (term.is_Pow or isinstance(term, functions.PowByNatural)) and term.args[1] in range(9):
+                return product([next(parts)] * int(term.args[1]))
+            if isinstance(term, functions.FloorDiv | functions.Mod | functions.PythonMod | sympy.Mod):
+                value, divisor = parts
+                if self.graph.decide(divisor - 1):
+                    return value // divisor if isinstance(term, functions.FloorDiv) else value % divisor
+        return Index.of(self.fix(term))
+
+    def admits(self, numbers: Numbers) -> bool:
+        """Whether the graph is right for another call."""
+        sizes = {symbol.name: numbers[symbol] * sign for symbol, sign in self.signs.items()}
+        return (
+            all(size >= 0 for size in sizes.values())
+            and all(evaluate(expression, numbers) == value for expression, value in self.fixed.items())
+            and all(need.evaluate(sizes) >= 0 for need in self.graph.requirements)
+        )
