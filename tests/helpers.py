@@ -1,11 +1,16 @@
 """What many tests share: seeded inputs, and running a function under the comparator."""
 
+import zlib
+from contextlib import contextmanager
+from unittest import mock
+
 import numpy as np
 
 import tolk_mlir as tk
 from tolk_mlir import interpreter, settings
 from tolk_mlir.driver import gpu_index
 from tolk_mlir.driver.text import parse_module
+from tolk_mlir.runtime.cpu import CpuExecutable
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -29,6 +34,20 @@ def check(source, *arrays, device="cpu", pipeline=None, dynamic=None, against=No
     verdict = interpreter.check(graph, lowered.run, arrays, tf32=tf32)
     assert verdict.ok, str(verdict)
     return lowered
+
+
+@contextmanager
+def made_up_times(tasks_count=True):
+    """A timer for searches in this process, which favours more tasks, then less code, and is never noisy."""
+
+    def profile(executable, *arrays):
+        (kernel,) = executable.program.kernels
+        return (
+            (len(kernel.code) + zlib.crc32(kernel.code) % 7) / int(kernel.tasks) ** (tasks_count / 2) + 1e-3,
+        )
+
+    with mock.patch.object(CpuExecutable, "profile", profile):
+        yield
 
 
 def _module(source):

@@ -148,6 +148,37 @@ ALLOW_TF32 = boolean(
     **_output("Lets f32 contractions use TF32 cores, which round operands to 10 mantissa bits"),
 )
 
+# The search.
+BEAM = integer("BEAM", 0, minimum=0, **_output("The width of the schedule search; 0 uses the heuristics"))
+JITBEAM = optional_integer(
+    "JITBEAM",
+    None,
+    minimum=0,
+    **_output("The width for `jit` and the PyTorch back end; unset, it follows BEAM"),
+)
+BEAM_PADTO = boolean(
+    "BEAM_PADTO", False, **_output("Adds padding an axis to whole tiles to the search's moves")
+)
+BEAM_UOPS_MAX = integer(
+    "BEAM_UOPS_MAX",
+    3000,
+    **_output("Drops a candidate with this many instructions or more; none if 0 or less"),
+)
+BEAM_UPCAST_MAX = integer(
+    "BEAM_UPCAST_MAX",
+    256,
+    **_output("The most registers in a candidate's tile, beyond one tensor-core instruction"),
+)
+BEAM_LOCAL_MAX = integer("BEAM_LOCAL_MAX", 1024, **_output("The most threads in a candidate's workgroup"))
+BEAM_MIN_PROGRESS = number(
+    "BEAM_MIN_PROGRESS",
+    0.01,
+    **_output("The search stops after a round that saves fewer microseconds than this"),
+)
+BEAM_ESTIMATE = boolean(
+    "BEAM_ESTIMATE", True, **_output("Times a launch of over 65,536 workgroups on fewer, and scales the time")
+)
+
 # Code.
 TRANSCENDENTAL = integer(
     "TRANSCENDENTAL",
@@ -212,15 +243,24 @@ BEAM_STRICT_MODE = boolean(
     False,
     **_process("`outcome.protect` treats a failure that nobody recognised as fatal"),
 )
+BEAM_LOG_SURPASS_MAX = boolean(
+    "BEAM_LOG_SURPASS_MAX", False, **_process("Prints the candidates that the three BEAM limits drop")
+)
+BEAM_DEBUG = integer(
+    "BEAM_DEBUG",
+    0,
+    **_process("1 prints each searched kernel, failed timings and the result; 2 every timing"),
+)
 
 # Resources.
 PARALLEL = integer(
     "PARALLEL",
     usable_cores(),
     minimum=0,
-    **_process("Processes that compile a large program; 0 works in the caller", shared_name=True),
+    **_process("Processes that compile a large program, or search; 0 works in the caller", shared_name=True),
 )
 THREADS = integer("THREADS", usable_cores(), minimum=1, **_process("Threads that run CPU kernels"))
+CC = string("CC", "clang", **_process("Links an exported shared library; `cc` does if the default is absent"))
 
 # Caches.
 CACHELEVEL = integer("CACHELEVEL", 2, **_process("The disk cache is on when positive"))
@@ -230,6 +270,9 @@ SCACHE = integer(
     "SCACHE",
     2,
     **_process("Fused and planned graphs are cached: 0 nowhere, 1 in memory, 2 or more on disk too"),
+)
+IGNORE_BEAM_CACHE = boolean(
+    "IGNORE_BEAM_CACHE", False, **_process("Searches again, and still stores the result")
 )
 ASSERT_COMPILE = boolean(
     "ASSERT_COMPILE", False, **_process("Raises where code that is not in the cache would be compiled")

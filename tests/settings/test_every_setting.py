@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import made_up_times
 
 import tolk_mlir as tk
 from tolk_mlir import interpreter, settings
@@ -31,12 +32,30 @@ def product(m, k, n, dtype=np.float16):
     return case(np.matmul, (m, k), (k, n), dtype=dtype, device=GPU)
 
 
+def searched(function, *shapes, device="cpu", tasks_count=True, **values):
+    """A compilation under a search, unless BEAM is the setting in question. Its timer is a stand-in."""
+
+    def lower():
+        with settings.context(PARALLEL=0, **values), made_up_times(tasks_count):
+            return case(function, *shapes, device=device)()
+
+    return lower
+
+
 LONG_SUM = case(np.sum, 1 << 20)
 MIX = case(lambda x: np.tanh(x) + np.exp(np.exp(x)), 4096)
 
 # A value that is not the default, and a compilation that it changes.
 OUTPUT_CASES = {
     "ALLOW_TF32": (True, product(64, 64, 64, np.float32)),
+    "BEAM": (1, searched(np.negative, (20, 50))),
+    "BEAM_ESTIMATE": (False, searched(np.add, (1 << 18, 2), 2, BEAM=1, NOOPT=True)),
+    "BEAM_LOCAL_MAX": (1, searched(np.negative, 4096, device=GPU, BEAM=1)),
+    "BEAM_MIN_PROGRESS": (1e9, searched(np.negative, 20000, BEAM=1)),
+    "BEAM_PADTO": (True, searched(np.exp, 201, tasks_count=False, BEAM=1)),
+    "BEAM_UOPS_MAX": (1, searched(np.negative, (20, 50), BEAM=1)),
+    "BEAM_UPCAST_MAX": (0, searched(np.negative, (20, 50), BEAM=1)),
+    "JITBEAM": (1, searched(np.negative, (20, 50))),
     "DEFAULT_FLOAT": ("float64", case(lambda x: tk.ops.add(x, 1.5), 4, dtype=np.int8)),
     "DEFAULT_INT": ("int64", case(lambda x: tk.ops.add(x, 1), 4, dtype=bool)),
     "DISABLE_FAST_IDIV": (False, case(lambda x: x // 7, 64, dtype=np.int32)),
@@ -60,9 +79,13 @@ OUTPUT_CASES = {
 
 PROCESS_VALUES = {
     "ASSERT_COMPILE": True,
+    "BEAM_DEBUG": 2,
+    "BEAM_LOG_SURPASS_MAX": True,
     "BEAM_STRICT_MODE": True,
+    "IGNORE_BEAM_CACHE": True,
     "CACHELEVEL": 0,
     "CACHESIZE": 1 << 20,
+    "CC": "gcc",
     "CCACHE": False,
     "CHECK_OOB": True,
     "DBGTV": "1",

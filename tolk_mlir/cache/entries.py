@@ -11,6 +11,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from tolk_mlir.artifact.program import Program, Storage
+from tolk_mlir.artifact.report import SearchReport
 from tolk_mlir.artifact.serial import program_from_json, program_to_json
 from tolk_mlir.dialects.attributes import Blob, BlobAttr
 from tolk_mlir.dialects.functions import DenseBase
@@ -58,21 +59,30 @@ class Codec:
             for origin, message, place in data
         ]
 
-    def write_program(self, program: Program, remarks: Sequence[Remark]) -> bytes | None:
+    def write_program(
+        self, program: Program, remarks: Sequence[Remark], reports: Sequence[SearchReport]
+    ) -> bytes | None:
         constants = {name: self._write_blob(Blob(array)) for name, array in program.constants.items()}
         if None in constants.values():
             return None
-        return json.dumps([program_to_json(program), constants, self._write_remarks(remarks)]).encode()
+        return json.dumps(
+            [
+                program_to_json(program),
+                constants,
+                self._write_remarks(remarks),
+                [report.to_json() for report in reports],
+            ]
+        ).encode()
 
-    def read_program(self, payload: bytes) -> tuple[Program, list[Remark]]:
-        data, stored, remarks = json.loads(payload)
+    def read_program(self, payload: bytes) -> tuple[Program, list[Remark], list[SearchReport]]:
+        data, stored, remarks, reports = json.loads(payload)
         constants: dict[str, Any] = {}
         program = program_from_json(data, constants)
         for buffer in program.buffers:
             if buffer.storage is Storage.CONSTANT:
                 flat = self._read_blob(stored[buffer.name]).bytes.view(buffer.dtype.numpy)
                 constants[buffer.name] = flat.reshape([int(extent) for extent in buffer.shape])
-        return program, self._read_remarks(remarks)
+        return program, self._read_remarks(remarks), list(map(SearchReport.replay, reports))
 
     def write_module(
         self, module: ModuleOp, remarks: Sequence[Remark], write: Callable[[ModuleOp], str]

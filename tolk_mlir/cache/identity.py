@@ -11,7 +11,7 @@ import hashlib
 import os
 import site
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -71,7 +71,7 @@ def _is_plain(value: object) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _files_behind(kind: type) -> set[str]:
+def _files_behind(kind: Callable[..., object]) -> set[str]:
     """What a class might run: its whole package or folder, and every loaded module that was not installed."""
     package = sys.modules[kind.__module__.partition(".")[0]]
     files = {file for folder in getattr(package, "__path__", ()) for file in _python_files(folder)}
@@ -96,13 +96,18 @@ def pass_identity(instance: ModulePass) -> str | None:
 
     That is so for a class made in a function or at a prompt, and for one that holds more than plain values.
     """
-    kind = type(instance)
     state = {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)} | vars(
         instance
     )
-    if "<locals>" in kind.__qualname__ or not _is_plain(tuple(state.values())):
+    code = code_identity(type(instance)) if _is_plain(tuple(state.values())) else None
+    return code and f"{code} {state}"
+
+
+def code_identity(kind: Callable[..., object]) -> str | None:
+    """That of a class or a function, or None if no unchanged file holds it."""
+    if "<locals>" in kind.__qualname__:
         return None
-    name = f"{kind.__module__}.{kind.__qualname__} {state}"
+    name = f"{kind.__module__}.{kind.__qualname__}"
     if kind.__module__.partition(".")[0] in ("tolk_mlir", *_LIBRARIES):
         return name
     try:

@@ -9,9 +9,10 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Attribute, Block, SSAValue
 from xdsl.passes import ModulePass
 
-from tolk_mlir.cache.identity import compiler_identity, pass_identity
+from tolk_mlir.cache.identity import code_identity, compiler_identity, pass_identity
 from tolk_mlir.dialects.attributes import Blob, BlobAttr, TextAttr
 from tolk_mlir.dialects.functions import origins
+from tolk_mlir.passes import ADDED_VERBS
 from tolk_mlir.settings import Shaping
 from tolk_mlir.targets import Target
 
@@ -73,8 +74,9 @@ class Fingerprint:
 def compilation_key(
     input_digest: str, target: Target, pipeline: str, instances: Iterable[ModulePass], shaping: Shaping
 ) -> str | None:
-    """None if one of the pipeline's ready-built passes has no identity."""
+    """None if one of the pipeline's ready-built passes, or a plugin's schedule action, has no identity."""
     passes = [pass_identity(instance) for instance in instances]
+    passes += map(code_identity, ADDED_VERBS.values())
     if None in passes:
         return None
     # A set's order differs from process to process.

@@ -50,4 +50,5 @@ class Table:
 
 
 GRAPHS = Table("graphs")
+SCHEDULES = Table("schedules")
 PROGRAMS = Table("programs")

@@ -377,10 +377,18 @@ def _write_scalar(value: Scalar) -> str:
     return json.dumps(value)
 
 
+class Stored(NamedTuple):
+    """Where a constant is kept in place of the text: a tensor's name, and a safetensors file's."""
+
+    key: str
+    file: str
+
+
 class Blob:
     """The bytes of a constant tensor, compared by digest. It keeps the array, and never writes to it."""
 
-    def __init__(self, array: npt.NDArray[Any]) -> None:
+    def __init__(self, array: npt.NDArray[Any], stored: Stored | None = None) -> None:
+        self.stored = stored
         self.bytes: npt.NDArray[np.uint8] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
     @cached_property
@@ -396,7 +404,8 @@ class Blob:
 
 @irdl_attr_definition
 class BlobAttr(TextAttr[Blob]):
-    """`"0x0000803F"`: elements in row-major order, little-endian."""
+    """`"0x0000803F"`: elements in row-major order, little-endian. Or `"key" in "file"`, which is empty until
+    `driver.weights` has read it."""
 
     name = "tolk.blob"
 
@@ -404,12 +413,16 @@ class BlobAttr(TextAttr[Blob]):
     def read(cls, parser: AttrParser) -> Blob:
         start = parser.pos
         text = parser.parse_str_literal()
+        if parser.parse_optional_keyword("in"):
+            return Blob(np.empty(0, np.uint8), Stored(text, parser.parse_str_literal()))
         try:
             return Blob(np.frombuffer(bytes.fromhex(text.removeprefix("0x")), np.uint8))
         except ValueError:
             parser.raise_error("expected pairs of hexadecimal digits", start)
 
     def write(self) -> str:
+        if self.data.stored:
+            return " in ".join(map(_quoted, self.data.stored))
         return f'"0x{self.data.bytes.data.hex().upper()}"'
 
 

@@ -13,22 +13,25 @@ from xdsl.dialects.builtin import ModuleOp
 
 from tolk_mlir import settings
 from tolk_mlir.artifact.program import Program
+from tolk_mlir.artifact.report import REPORTS, SearchReport
 from tolk_mlir.cache.entries import Codec
 from tolk_mlir.cache.keys import Fingerprint, compilation_key, digest_of
 from tolk_mlir.cache.table import GRAPHS, PROGRAMS
 from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.driver.backends import backend_of
-from tolk_mlir.driver.pipeline import Pipeline
+from tolk_mlir.driver.fallback import SCHEDULE, fall_back
+from tolk_mlir.driver.pipeline import Pipeline, Step
 from tolk_mlir.driver.report import show_stage
 from tolk_mlir.driver.stages import entry_of, passes_to, require_lowered, run_passes, stage_of
 from tolk_mlir.driver.text import new_context, parse_module, print_module
 from tolk_mlir.driver.verify import verify
+from tolk_mlir.driver.watching import watchers, watching
 from tolk_mlir.outcome import Location, Phase, tag
 from tolk_mlir.support import debug, remarks
 from tolk_mlir.support.remarks import Remark
 from tolk_mlir.targets import Target
 
-FIRST_AFTER_PLANNING = "kernel-schedule"
+SEARCH, SET = "kernel-search", "kernel-set-schedules"
 
 
 class NotCached(RuntimeError):
@@ -42,6 +45,8 @@ class Compilation:
         entry_of(source)
         self.source, self.target, self.shaping = source, target, settings.shaping(gpu)
         self.pipeline = pipeline.after(stage_of(source))
+        self.reports: list[SearchReport] = []
+        self._plain: dict[str, str] = {}
         self.fingerprint = Fingerprint(source)
         self.codec = Codec(self.fingerprint.blobs, self._places)
 
@@ -57,19 +62,23 @@ class Compilation:
 
     def program(self) -> tuple[Program, list[Remark]]:
         start, key, on_disk = time.perf_counter(), self.key(), settings.CCACHE.value
-        if key and (payload := PROGRAMS.get(key, on_disk=on_disk)):
-            program, found = self.codec.read_program(payload)
+        again = SEARCH in self.pipeline.names and settings.IGNORE_BEAM_CACHE.value
+        if key and not again and (payload := PROGRAMS.get(key, on_disk=on_disk)):
+            program, found, self.reports = self.codec.read_program(payload)
+            for report in self.reports:
+                REPORTS.deliver(report)
             if _is_watched():
-                self._lower()
+                self._lower(self.settled())
             self._summarise(program, "found in the cache", start)
             return program, found
         if settings.ASSERT_COMPILE.value:
             raise NotCached("ASSERT_COMPILE is on, and this program is not in the cache")
-        with remarks.collect() as found:
-            module = self._lower()
+        with remarks.collect() as found, REPORTS.collect() as self.reports:
+            module = self._lower(self.pipeline)
             with tag(Phase.BACKEND_CODEGEN):
                 program = backend_of(self.target).build_program(module, self.target)
-        if key and (payload := self.codec.write_program(program, found)):
+        complete = not self._plain and all(report.may_be_cached for report in self.reports)
+        if key and complete and (payload := self.codec.write_program(program, found, self.reports)):
             PROGRAMS.put(key, payload, on_disk=on_disk)
         self._summarise(program, "compiled", start)
         return program, found
@@ -80,10 +89,30 @@ class Compilation:
             milliseconds = (time.perf_counter() - start) * 1e3
             debug.show(f"{program.name} for {self.target.name}: {counts}, {how} in {milliseconds:.1f} ms")
 
-    def _lower(self) -> ModuleOp:
-        front, back = self.pipeline.split_before(FIRST_AFTER_PLANNING)
+    def settled(self) -> Pipeline:
+        """The pipeline with what a search or a fallback decided written in, to give this program again."""
+        decided = {report.kernel: report.schedule for report in self.reports if report.schedule} | self._plain
+        pipeline = self.pipeline.copy()
+        if decided:
+            step = Step(SET, schedules=tuple(f"{name} {schedule}" for name, schedule in decided.items()))
+            pipeline.insert_before(SEARCH if SEARCH in pipeline.names else SCHEDULE, step)
+        return pipeline.remove(SEARCH) if SEARCH in pipeline.names else pipeline
+
+    def _lower(self, pipeline: Pipeline) -> ModuleOp:
+        front, back = pipeline.split_before(next((n for n in pipeline.names if n in (SEARCH, SET)), SCHEDULE))
         module = self._planned(front)
-        run_passes(module, back, at_stage_end=partial(show_stage, target=self.target))
+        try:
+            run_passes(module, back, at_stage_end=partial(show_stage, target=self.target))
+        except Exception:
+            if settings.BEAM_STRICT_MODE.value or self._plain:
+                raise
+            with watching(alone=True):
+                with remarks.collect(alone=True):
+                    module = self._planned(front)
+                self._plain = fall_back(module, back)
+            if not self._plain:
+                raise
+            return self._lower(self.settled())
         require_lowered(module)
         return module
 
@@ -112,10 +141,11 @@ class Compilation:
     def at(self, stage: str) -> ModuleOp:
         """A fresh module at `stage`."""
         module = self.source.clone()
-        run_passes(module, passes_to(module, self.pipeline, stage))
+        run_passes(module, passes_to(module, self.settled(), stage))
         return module
 
 
 def _is_watched() -> bool:
     """Whether the user asks to see or check what the passes make, so that they must run even on a hit."""
-    return settings.DEBUG.value >= debug.SCHEDULES or settings.SPEC.value >= 2 or settings.CHECK_OOB.value
+    checked = settings.SPEC.value >= 2 or settings.CHECK_OOB.value
+    return checked or settings.DEBUG.value >= debug.SCHEDULES or bool(watchers())

@@ -13,8 +13,11 @@ T = TypeVar("T")
 
 
 @public_errors()
-def default_pipeline(target: Target | str = "host", *, gpu: int = 0) -> Pipeline:
-    """The passes for the current settings: the host's for a CPU target, or else those of GPU `gpu`."""
+def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str | None = None) -> Pipeline:
+    """The passes for the current settings: the host's for a CPU target, or else those of GPU `gpu`.
+
+    A search times on `device`: by default the CPU, or for a GPU target its simulator.
+    """
     machine = get_target(target) if isinstance(target, str) else target
     on_gpu = machine.family != "cpu"
     name = machine.name
@@ -55,6 +58,21 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0) -> Pipeline
         *when(not on_gpu, Step("kernel-widen-factors")),
         *when(on_gpu, Step("kernel-flatten-products")),
         Step("kernel-plan-memory", share=not value(settings.NO_MEMORY_PLANNER)),
+        *when(
+            value(settings.BEAM),
+            Step(
+                "kernel-search",
+                target=name,
+                device=device or (f"sim:{name}" if on_gpu else "cpu"),
+                width=value(settings.BEAM),
+                pad=value(settings.BEAM_PADTO),
+                most_instructions=value(settings.BEAM_UOPS_MAX),
+                most_registers=value(settings.BEAM_UPCAST_MAX),
+                most_threads=value(settings.BEAM_LOCAL_MAX),
+                least_progress=value(settings.BEAM_MIN_PROGRESS),
+                estimate=value(settings.BEAM_ESTIMATE),
+            ),
+        ),
         Step(
             "kernel-schedule",
             target=name,

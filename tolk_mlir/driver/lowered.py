@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,13 @@ from xdsl.dialects.builtin import ModuleOp
 
 from tolk_mlir import settings
 from tolk_mlir.artifact.program import Buffer, Kernel, Storage
+from tolk_mlir.artifact.report import SearchOutcome, SearchReport
 from tolk_mlir.driver.compilation import Compilation
 from tolk_mlir.driver.default import default_pipeline
 from tolk_mlir.driver.devices import gpu_index, target_of
 from tolk_mlir.driver.pipeline import PassLike, Pipeline
 from tolk_mlir.driver.report import Timing, timings
-from tolk_mlir.driver.stages import stage_text
+from tolk_mlir.driver.stages import stage_of, stage_text
 from tolk_mlir.driver.text import parse_module, read_file
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase, public_error, public_errors
 from tolk_mlir.passes import PASSES
@@ -29,7 +30,9 @@ from tolk_mlir.support.garbage import collector_paused
 from tolk_mlir.support.remarks import Remark
 from tolk_mlir.support.setting import bound
 
-PipelineLike = Pipeline | str | Iterable[PassLike] | None
+PipelineLike = Pipeline | str | Iterable[PassLike] | Callable[[Pipeline], Pipeline | None] | None
+"""A function edits the default pipeline, which then still follows the device and the settings."""
+Source = ModuleOp | str | os.PathLike[str]
 
 
 class Lowered:
@@ -49,6 +52,15 @@ class Lowered:
         return self.program.kernels
 
     @property
+    def reports(self) -> tuple[SearchReport, ...]:
+        """What the search did for each kernel."""
+        off = (
+            SearchReport(each.name, SearchOutcome.DISABLED, "no search was asked for")
+            for each in self.kernels
+        )
+        return tuple(self._compilation.reports or off)
+
+    @property
     def module(self) -> ModuleOp:
         """The module as imported. It is not to be changed."""
         return self._compilation.source
@@ -56,15 +68,20 @@ class Lowered:
     @public_errors()
     def text(self, stage: str) -> str:
         """`graph`, `kernel`, `tile`, `llvm`, `llvm-ir` or `asm`. The passes run again to make it."""
-
-        def make() -> str:
-            with settings.context(self._bound):
-                return stage_text(self._compilation.at(stage), stage, self.target)
-
         if stage not in self._texts:
-            # An empty context has the settings of no later `with`, and nobody collecting remarks.
-            self._texts[stage] = Context().run(make)
+            self._texts[stage] = stage_text(self.at(stage), stage, self.target)
         return self._texts[stage]
+
+    @public_errors()
+    def at(self, stage: str) -> ModuleOp:
+        """A fresh module at `stage`."""
+
+        def make() -> ModuleOp:
+            with settings.context(self._bound):
+                return self._compilation.at(stage)
+
+        # An empty context has the settings of no later `with`, and nobody watching or collecting remarks.
+        return Context().run(make)
 
     def load(self) -> Executable:
         if self._executable is None:
@@ -123,39 +140,63 @@ def _as_array(value: Any, buffer: Buffer) -> Any:
     raise CauseAt(Phase.PREFLIGHT, InvalidInput("dtype", detail))
 
 
-def prepare(module: ModuleOp, device: str = "cpu", pipeline: PipelineLike = None) -> Compilation:
-    target, gpu = target_of(device), gpu_index(device)
-    if pipeline is None:
-        return Compilation(module, target, default_pipeline(target, gpu=gpu or 0), gpu)
+def resolve(pipeline: PipelineLike, target: Target, stage: str, device: str | None = None) -> Pipeline:
+    """The passes that `pipeline` stands for, for a module at `stage`."""
+    if pipeline is None or callable(pipeline):
+        passes = default_pipeline(target, gpu=(device and gpu_index(device)) or 0, device=device).after(stage)
+        edited = pipeline(passes) if pipeline else None
+        pipeline = passes if edited is None else edited
     passes = pipeline if isinstance(pipeline, Pipeline) else Pipeline(pipeline, target.name)
     for step in passes:
         if step.name in PASSES and step.options.get("target", target.name) != target.name:
-            detail = f"{step.name} is set for {step.options['target']}, but {device} needs {target.name}"
+            wanted = f"{device or 'the program'} needs {target.name}"
+            detail = f"{step.name} is set for {step.options['target']}, but {wanted}"
             raise CauseAt(Phase.IMPORT, InvalidInput("pipeline", detail))
-    return Compilation(module, target, passes, gpu)
+    return passes
+
+
+def prepare(module: ModuleOp, device: str = "cpu", pipeline: PipelineLike = None) -> Compilation:
+    target = target_of(device)
+    return Compilation(module, target, resolve(pipeline, target, stage_of(module), device), gpu_index(device))
+
+
+def prepare_for(module: ModuleOp, target: Target, pipeline: PipelineLike = None) -> Compilation:
+    """For a target that need not be here."""
+    gpu = None if target.family == "cpu" else 0
+    return Compilation(module, target, resolve(pipeline, target, stage_of(module)), gpu)
 
 
 @public_errors()
 def compile_module(
-    module: ModuleOp, device: str = "cpu", pipeline: PipelineLike = None, *, remarks: Sequence[Remark] = ()
+    module: ModuleOp,
+    device: str = "cpu",
+    pipeline: PipelineLike = None,
+    *,
+    remarks: Sequence[Remark] = (),
+    captured: bool = False,
 ) -> Lowered:
-    """The module, at any stage, is kept and must not change. `remarks` are the front end's."""
-    with collector_paused():
+    """The module, at any stage, is kept and must not change. `remarks` are the front end's.
+
+    A module that was `captured` from a running program is searched at JITBEAM's width.
+    """
+    width = settings.JITBEAM.on_device(gpu_index(device)) if captured else None
+    with collector_paused(), settings.context({} if width is None else {"BEAM": width}):
         return Lowered(prepare(module, device, pipeline), device, remarks)
 
 
-@public_errors()
-def compile(
-    source: ModuleOp | str | os.PathLike[str], *, device: str = "cpu", pipeline: PipelineLike = None
-) -> Lowered:
-    """A callable from IR at any stage: an xDSL module, a path, or several lines of text."""
+def module_of(source: Source) -> ModuleOp:
+    """A module that nobody else holds."""
     if isinstance(source, ModuleOp):
-        module = source.clone()
-    elif isinstance(source, str) and "\n" in source:
-        module = parse_module(source)
-    elif isinstance(source, str | os.PathLike):
-        module = parse_module(read_file(Path(source)), os.fspath(source))
-    else:
-        detail = f"compile takes an xDSL module or a path to IR text, not a {type(source).__name__}"
-        raise CauseAt(Phase.IMPORT, InvalidInput("source", detail))
-    return compile_module(module, device, pipeline)
+        return source.clone()
+    if isinstance(source, str) and "\n" in source:
+        return parse_module(source)
+    if isinstance(source, str | os.PathLike):
+        return parse_module(read_file(Path(source)), os.fspath(source))
+    detail = f"compile takes an xDSL module or a path to IR text, not a {type(source).__name__}"
+    raise CauseAt(Phase.IMPORT, InvalidInput("source", detail))
+
+
+@public_errors()
+def compile(source: Source, *, device: str = "cpu", pipeline: PipelineLike = None) -> Lowered:
+    """A callable from IR at any stage: an xDSL module, a path, or several lines of text."""
+    return compile_module(module_of(source), device, pipeline)

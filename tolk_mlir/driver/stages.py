@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -13,16 +14,22 @@ from tolk_mlir import settings
 from tolk_mlir.dialects.functions import EntryOp
 from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.driver.backends import backend_of
-from tolk_mlir.driver.pipeline import IR_STAGES, STAGES, Pipeline
+from tolk_mlir.driver.pipeline import IR_STAGES, STAGES, Pipeline, Step
 from tolk_mlir.driver.text import new_context, print_module
 from tolk_mlir.driver.verify import verify
+from tolk_mlir.driver.watching import watchers, watching
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase, tag
 from tolk_mlir.passes import PASSES
 from tolk_mlir.support.garbage import collector_paused
 from tolk_mlir.targets import Target
 
-AfterPass = Callable[[str, float, ModuleOp], None]
-"""Takes the name of a pass, the seconds that it took, and the module."""
+_FAILED = "_tolk_step"
+_FOLLOWING: ContextVar[Sequence[Step]] = ContextVar("following", default=())
+
+
+def following_passes() -> Sequence[Step]:
+    """For the pass that is running, those that will run after it."""
+    return _FOLLOWING.get()
 
 
 def stage_of(module: ModuleOp) -> str:
@@ -36,7 +43,6 @@ def run_passes(
     pipeline: Pipeline,
     *,
     context: Context | None = None,
-    after_pass: AfterPass | None = None,
     at_stage_end: Callable[[ModuleOp], None] | None = None,
     complete: bool = True,
 ) -> None:
@@ -44,22 +50,49 @@ def run_passes(
     level = settings.SPEC.value
     context = context or new_context(plugins=bool(pipeline.instances()))
     with collector_paused(), tag(Phase.TRANSFORM):
-        for step, ends_stage in zip(pipeline, [*pipeline.conversions()[1:], complete], strict=False):
-            instance = step.build()
-            start = time.perf_counter()
+        steps = list(pipeline)
+        for place, ends_stage in enumerate([*pipeline.conversions()[1:], complete][: len(steps)]):
+            step = steps[place]
+            for watcher in watchers():
+                watcher.before(step, module)
             try:
-                instance.apply(context, module)
-            except DiagnosticException as error:
-                raise CauseAt(Phase.TRANSFORM, InvalidInput("pass", f"{step.name}: {error}")) from error
-            if after_pass:
-                after_pass(step.name, time.perf_counter() - start, module)
-            # LLVM verifies what tile-to-llvm makes, far faster. Our passes trust their input, so what a
-            # foreign pass hands them is checked at once.
-            due = step.name not in PASSES or (ends_stage and step.name != "tile-to-llvm")
-            if level >= 2 or (level == 1 and due):
-                verify(module, after=step.name)
+                seconds = _apply(step, steps[place + 1 :], context, module)
+                # LLVM verifies what tile-to-llvm makes, far faster. Our passes trust their input, so what a
+                # foreign pass hands them is checked at once.
+                due = step.name not in PASSES or (ends_stage and step.name != "tile-to-llvm")
+                if level >= 2 or (level == 1 and due):
+                    verify(module, after=step.name)
+            except Exception as error:
+                vars(error)[_FAILED] = step
+                for watcher in watchers():
+                    watcher.failed(step, module)
+                raise
+            for watcher in watchers():
+                watcher.after(step, module, seconds)
             if ends_stage and at_stage_end:
                 at_stage_end(module)
+
+
+def _apply(step: Step, following: Sequence[Step], context: Context, module: ModuleOp) -> float:
+    """The seconds that it takes."""
+    instance = step.build()
+    start, token = time.perf_counter(), _FOLLOWING.set(following)
+    try:
+        with watching(alone=True):
+            instance.apply(context, module)
+    except DiagnosticException as error:
+        raise CauseAt(Phase.TRANSFORM, InvalidInput("pass", f"{step.name}: {error}")) from error
+    finally:
+        _FOLLOWING.reset(token)
+    return time.perf_counter() - start
+
+
+def failed_pass(error: BaseException) -> Step | None:
+    """The pass that raised `error`, or whose output drew it from the verifier."""
+    seen: BaseException | None = error
+    while seen is not None and _FAILED not in vars(seen):
+        seen = seen.__context__
+    return None if seen is None else vars(seen)[_FAILED]
 
 
 def entry_of(module: ModuleOp) -> EntryOp:

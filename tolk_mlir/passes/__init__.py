@@ -10,6 +10,7 @@ import difflib
 import pkgutil
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from xdsl.passes import ModulePass
 from xdsl.universe import Universe
@@ -31,6 +32,8 @@ PASSES: dict[str, str] = {
     "kernel-widen-factors": "passes.kernel.widen_factors:WidenFactorsPass",
     "kernel-flatten-products": "passes.kernel.flatten_products:FlattenProductsPass",
     "kernel-plan-memory": "passes.kernel.plan_memory:PlanMemoryPass",
+    "kernel-set-schedules": "passes.kernel.set_schedules:SetSchedulesPass",
+    "kernel-search": "search.search:SearchPass",
     "kernel-schedule": "passes.schedule.choose:SchedulePass",
     # Tile.
     "kernel-to-tile": "passes.tiling.to_tile:KernelToTilePass",
@@ -46,6 +49,9 @@ PASSES: dict[str, str] = {
     # Lowering.
     "tile-to-llvm": "lowering.tile_to_llvm:TileToLLVMPass",
 }
+
+ADDED_VERBS: dict[str, Callable[..., Any]] = {}
+"""The schedule actions of plugins."""
 
 
 @cache

@@ -8,11 +8,9 @@ A remark goes to every enclosing `collect` of the same thread or task, and nowhe
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import NamedTuple
 
+from tolk_mlir.support.collectors import Channel
 from tolk_mlir.support.location import Location, diagnostic
 
 
@@ -26,19 +24,9 @@ class Remark(NamedTuple):
         return diagnostic("remark", f"{self.message} [{self.origin}]", self.location)
 
 
-_COLLECTORS: ContextVar[tuple[list[Remark], ...]] = ContextVar("remarks", default=())
+_REMARKS: Channel[Remark] = Channel("remarks")
+collect = _REMARKS.collect
 
 
 def emit(origin: str, message: str, location: Location | None = None) -> None:
-    for collector in _COLLECTORS.get():
-        collector.append(Remark(origin, message, location))
-
-
-@contextmanager
-def collect() -> Iterator[list[Remark]]:
-    found: list[Remark] = []
-    token = _COLLECTORS.set((*_COLLECTORS.get(), found))
-    try:
-        yield found
-    finally:
-        _COLLECTORS.reset(token)
+    _REMARKS.deliver(Remark(origin, message, location))

@@ -18,6 +18,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 from tolk_mlir import settings
+from tolk_mlir.support.progress import progress
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -35,7 +36,19 @@ def _serve() -> None:
         reply = function(pickle.load(requests))
 
 
-def _exchange(worker: subprocess.Popen[bytes], request: object) -> Any:
+def start_worker(new_session: bool = False) -> subprocess.Popen[bytes]:
+    """Its first request is a function and a snapshot of the settings. It applies that to each later one."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        start_new_session=new_session,
+    )
+
+
+def exchange(worker: subprocess.Popen[bytes], request: object) -> Any:
     assert worker.stdin and worker.stdout
     pickle.dump(request, worker.stdin)
     worker.stdin.flush()
@@ -46,6 +59,7 @@ def map_in_processes(function: Callable[[T], R], items: Sequence[T], processes: 
     """`map`, in at most `processes` processes with the caller. Workers start with the caller's settings."""
     if processes < 2:
         return [function(item) for item in items]
+    bar = progress("compiling", " kernels", len(items))
     waiting, greeting = deque(range(len(items))), (function, settings.snapshot())
     results: dict[int, R] = {}
 
@@ -56,23 +70,18 @@ def map_in_processes(function: Callable[[T], R], items: Sequence[T], processes: 
             except IndexError:
                 return
             results[position] = run(items[position])
+            bar.update()
 
     def feed(worker: subprocess.Popen[bytes], busy: threading.Lock) -> None:
         with suppress(OSError, EOFError, ValueError, pickle.PickleError):
-            _exchange(worker, greeting)
+            exchange(worker, greeting)
             with busy:
-                drain(lambda item: _exchange(worker, item))
+                drain(lambda item: exchange(worker, item))
 
     locks = [threading.Lock() for _ in range(min(processes, len(items)) - 1)]
-    with ExitStack() as stack:
+    with bar, ExitStack() as stack:
         for busy in locks:
-            worker = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            )
+            worker = start_worker()
             feeder = threading.Thread(target=feed, args=(worker, busy))
             stack.enter_context(suppress(BrokenPipeError))
             stack.enter_context(worker)

@@ -12,35 +12,50 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import partial
+from pathlib import Path
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from tolk_mlir.cache.disk import open_disk
+from tolk_mlir.dialects.functions import DenseBase
 from tolk_mlir.driver.default import default_pipeline
-from tolk_mlir.driver.pipeline import STAGES, Pipeline
+from tolk_mlir.driver.pipeline import IR_STAGES, STAGES, Pipeline
 from tolk_mlir.driver.report import show_stage
 from tolk_mlir.driver.stages import passes_to, run_passes, stage_of, stage_text
 from tolk_mlir.driver.text import new_context, parse_module, print_module
 from tolk_mlir.driver.verify import verify
+from tolk_mlir.driver.weights import WeightsFile
 from tolk_mlir.outcome import CauseAt, TolkError
 from tolk_mlir.support import debug, remarks
 from tolk_mlir.targets import TARGET_NAMES, get_target
 from tolk_mlir.tools import listings
-from tolk_mlir.tools.common import Source, add_common_options, run_tool, write_output
+from tolk_mlir.tools.common import IMPORTERS, Source, add_common_options, run_tool, write_output
 from tolk_mlir.tools.expectations import Diagnostic, mismatches
+from tolk_mlir.tools.inputs import load_arrays, parse_sizes
 
 TOOL = "tolk-opt"
 SEPARATOR = "// -----"
+MOST_PRINTED_BYTES = 1 << 20
+"""A model with more weights than this is printed without them, unless there is a file to put them beside."""
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(TOOL, description="Run passes on IR text.", allow_abbrev=False)
     add = parser.add_argument
-    add("file", nargs="?", help="the input; stdin if it is - or left out")
+    add("file", nargs="?", help=", ".join(["IR text (stdin if it is - or left out)", *IMPORTERS]))
     add("-o", "--output", default="-", metavar="FILE", help="the output; stdout by default")
     add("-p", "--passes", action="append", default=[], help="passes to run, as name{option=value},name")
     add("--emit", choices=STAGES, help="then run the default pipeline up to this stage")
     add("--target", choices=TARGET_NAMES, default="host", help="also given to any pass that names none")
+    add(
+        "--input",
+        action="append",
+        default=[],
+        metavar="NAME=FILE.npy",
+        help="a model's input that decides a shape",
+    )
+    add("--size", action="append", default=[], metavar="SYMBOL=N", help="a typical size in a model")
     add_common_options(parser)
     add("--split-input-file", action="store_true", help=f"treat the parts between '{SEPARATOR}' lines apart")
     add("--verify-diagnostics", action="store_true", help="check expected-error and expected-remark comments")
@@ -73,6 +88,24 @@ class _Run:
         self.target = get_target(options.target)
         self.passes = Pipeline(options.passes, options.target)
         self.printing = {"generic": options.print_op_generic, "locations": options.print_debuginfo}
+        output = Path(options.output)
+        is_file = (
+            options.output != "-" and (output.is_file() or not output.exists()) and not output.is_symlink()
+        )
+        self.weights = WeightsFile(f"{output.name}.safetensors" if is_file else "")
+
+    def read(self, text: str, context: Context | None = None) -> ModuleOp:
+        if self.source.is_model:
+            return self.source.imported(load_arrays(self.options.input), parse_sizes(self.options.size))
+        return parse_module(text, self.source.name, context)
+
+    def set_weights_aside(self, module: ModuleOp) -> None:
+        dense = [op.contents.data for op in module.walk() if isinstance(op, DenseBase)]
+        if self.weights.name:
+            self.weights.take(module)
+        elif self.source.is_model and sum(blob.bytes.size for blob in dense) > MOST_PRINTED_BYTES:
+            self.weights.take(module)
+            self.source.report("note", "the weights are left out; -o FILE writes them beside it", None, TOOL)
 
     def query(self) -> str | None:
         options = self.options
@@ -88,7 +121,7 @@ class _Run:
             return None
         if options.passes and not options.emit:
             return f"{self.passes}\n"
-        module = parse_module(self.source.text, self.source.name) if options.file else ModuleOp([])
+        module = self.read(self.source.text) if options.file else ModuleOp([])
         rest = default_pipeline(self.target).after(stage_of(module))
         for stage in filter(None, self.passes.conversions()):
             rest = rest.after(stage)
@@ -96,7 +129,7 @@ class _Run:
 
     def transform(self, text: str) -> str:
         context = new_context(allow_unregistered=self.options.allow_unregistered_dialect)
-        module = parse_module(text, self.source.name, context)
+        module = self.read(text, context)
         verify(module)
 
         def observe(name: str, seconds: float, module: ModuleOp) -> None:
@@ -106,10 +139,12 @@ class _Run:
                 debug.show(f"after {name}", print_module(module, **self.printing))
 
         show = partial(show_stage, target=self.target)
-        run = partial(run_passes, module, context=context, after_pass=observe, at_stage_end=show)
+        run = partial(run_passes, module, context=context, at_stage_end=show)
         run(self.passes)
         if self.options.emit:
             run(passes_to(module, default_pipeline(self.target), self.options.emit))
+        if (self.options.emit or "graph") in IR_STAGES:
+            self.set_weights_aside(module)
         return stage_text(module, self.options.emit or "graph", self.target, **self.printing)
 
     def process(self, text: str) -> str | None:
@@ -119,7 +154,7 @@ class _Run:
             try:
                 output = self.transform(text)
             except (CauseAt, TolkError) as error:
-                if self.options.traceback:
+                if self.options.traceback or self.options.json_errors:
                     raise
                 drawn.append(Diagnostic("error", str(error.cause), error.location))
         if self.options.remarks or self.options.verify_diagnostics:
@@ -140,6 +175,8 @@ class _Run:
             if None in outputs:
                 return 1
             result = f"{SEPARATOR}\n".join(map(str, outputs))
+        if self.weights.name and self.weights.arrays:
+            write_output(str(Path(self.options.output).with_name(self.weights.name)), self.weights.content())
         write_output(self.options.output, result.encode())
         return 0
 

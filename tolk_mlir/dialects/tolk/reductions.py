@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from xdsl.ir import SSAValue
-from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, traits_def
+from xdsl.irdl import irdl_attr_definition, irdl_op_definition, operand_def, prop_def, result_def, traits_def
+from xdsl.parser import AttrParser
 from xdsl.traits import Pure
 
 from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.algebra.formats import FORMATS
 from tolk_mlir.algebra.index import Index
-from tolk_mlir.dialects.attributes import IntegersAttr, Labels, LabelsAttr, Tensor, TensorType, WordAttr
+from tolk_mlir.dialects.attributes import (
+    IntegersAttr,
+    Labels,
+    LabelsAttr,
+    Tensor,
+    TensorType,
+    TextAttr,
+    WordAttr,
+)
 from tolk_mlir.dialects.functions import require_product, require_reduction, tensor_of
 from tolk_mlir.dialects.syntax import SyntaxOp, require
 from tolk_mlir.dialects.tolk.base import GraphOp
@@ -47,14 +57,34 @@ def label_extents(labels: Labels, left: SSAValue, right: SSAValue) -> dict[str, 
     return extents
 
 
+@irdl_attr_definition
+class FormatAttr(TextAttr[str]):
+    name = "tolk.format"
+    DEFAULT = None
+
+    @classmethod
+    def read(cls, parser: AttrParser) -> str:
+        name = parser.parse_str_literal()
+        if name not in FORMATS:
+            parser.raise_error(f"expected one of the formats {', '.join(FORMATS)}")
+        return name
+
+    def write(self) -> str:
+        return f'"{self.data}"'
+
+
 @irdl_op_definition
 class ContractOp(GraphOp):
     """`tolk.contract %a, %b as (m, k), (k, n) -> (m, n)`. Products are formed and summed in the result's
     dtype.
+
+    `right "int4/g32"` says that the ops which make that factor decode it from this format. It changes no value.
     """
 
     name = "tolk.contract"
-    SYNTAX = "% , % as $labels : types"
+    SYNTAX = "% , % as $labels {left $left_format} {right $right_format} : types"
+    left_format = prop_def(FormatAttr)
+    right_format = prop_def(FormatAttr)
     left = operand_def(TensorType)
     right = operand_def(TensorType)
     labels = prop_def(LabelsAttr)

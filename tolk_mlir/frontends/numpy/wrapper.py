@@ -49,7 +49,9 @@ class _Variants:
                 return variant, lowered, gathered
         with public_errors():
             variant, gathered = trace_call(self.function, args, kwargs, self.dynamic, self.history)
-        lowered = compile_module(variant.module, self.device, self.pipeline, remarks=variant.remarks)
+        lowered = compile_module(
+            variant.module, self.device, self.pipeline, remarks=variant.remarks, captured=True
+        )
         self.known[key] = [(variant, lowered), *self.known.get(key, ())][:KEPT_VARIANTS]
         return variant, lowered, gathered
 

@@ -59,7 +59,7 @@ def _merge_two(outline: Outline, windows: bool) -> bool:
             for value in op.expressions()
             if not _follows(value, outer, inner, extent)
         }
-        if not apart or (windows and _is_window(outline, apart, inner)):
+        if not apart or (windows and _is_window(outline, apart, outer, inner)):
             _merge(outline, outer, inner)
             return True
     return False
@@ -70,7 +70,7 @@ def _follows(value: Index, outer: str, inner: str, extent: Index) -> bool:
     return stride is not None and value.stride(outer) == stride * extent
 
 
-def _is_window(outline: Outline, apart: set[NamedOp], inner: str) -> bool:
+def _is_window(outline: Outline, apart: set[NamedOp], outer: str, inner: str) -> bool:
     op, extent = outline.reductions[0] if len(outline.reductions) == 1 else None, outline.extents[inner]
     if not isinstance(op, kernel.ContractOp) or not outline.is_product(op) or not extent.is_constant:
         return False
@@ -79,8 +79,18 @@ def _is_window(outline: Outline, apart: set[NamedOp], inner: str) -> bool:
         if apart <= set(outline.cone([factor])):
             if inner in op.axes.data:
                 return int(extent) < SHORT_SUM
+            if _is_in_panels(outline, apart, outer, inner):
+                return False
             return inner in own and int(extent) <= SHORT_ROWS and outline.size(others) >= ENOUGH_COLUMNS
     return False
+
+
+def _is_in_panels(outline: Outline, apart: set[NamedOp], outer: str, inner: str) -> bool:
+    """Whether the factor was packed beforehand, so that each step of `outer` has a dense block of its own."""
+    loads = [access for access in outline.accesses if access.op in apart]
+    return all(
+        load.stride(inner) == 1 and load.stride(outer) == outline.size(load.axes - {outer}) for load in loads
+    )
 
 
 def _merge(outline: Outline, outer: str, inner: str) -> None:

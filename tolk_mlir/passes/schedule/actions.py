@@ -21,6 +21,7 @@ from tolk_mlir.dialects.attributes import BufferType, NamedType
 from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.dialects.named import axes_of, named_of
 from tolk_mlir.outcome import CauseAt, IllegalSchedule, Phase
+from tolk_mlir.passes import ADDED_VERBS
 from tolk_mlir.passes.schedule.outline import Outline
 from tolk_mlir.passes.schedule.record import Schedule
 
@@ -211,11 +212,11 @@ VERBS: dict[str, Callable[..., Schedule]] = {
 
 
 def apply_actions(outline: Outline, actions: Iterable[Action]) -> Schedule:
-    schedule = Schedule()
+    schedule, verbs = Schedule(), VERBS | ADDED_VERBS
     for action in actions:
-        if action.verb not in VERBS:
-            refuse(outline, "verb", f"'{action.verb}' is not one of {', '.join(VERBS)}")
-        verb = VERBS[action.verb]
+        if action.verb not in verbs:
+            refuse(outline, "verb", f"'{action.verb}' is not one of {', '.join(verbs)}")
+        verb = verbs[action.verb]
         try:
             signature(verb).bind(schedule, outline, *action.arguments)
         except TypeError:

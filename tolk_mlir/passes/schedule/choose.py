@@ -12,6 +12,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from tolk_mlir.algebra.actions import Action
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.attributes import ScheduleAttr
 from tolk_mlir.passes.schedule.actions import apply_actions
@@ -43,12 +44,15 @@ class SchedulePass(ModulePass):
     """A product's blocks are not widened if that leaves fewer."""
     allow_tf32: bool = False
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
+    def choose(self, outline: Outline) -> tuple[Action, ...]:
         target = get_target(self.target)
-        choose = pkgutil.resolve_name(HEURISTICS[target.family])
+        actions: tuple[Action, ...] = pkgutil.resolve_name(HEURISTICS[target.family])(outline, target, self)
+        return actions
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in op.ops:
             if isinstance(function, kernel.FuncOp):
                 outline = Outline(function)
                 if function.schedule.data is None:
-                    function.schedule = ScheduleAttr.new(choose(outline, target, self))
+                    function.schedule = ScheduleAttr.new(self.choose(outline))
                 apply_actions(outline, function.schedule.data or ())
