@@ -28,6 +28,7 @@ from xdsl.utils.exceptions import ParseError
 from xdsl.utils.mlir_lexer import MLIRTokenKind, StringLiteral
 
 from tolk_mlir.dialects.locations import location_of as location_of
+from tolk_mlir.driver.weights import load_weights
 from tolk_mlir.outcome import CauseAt, InvalidInput, Location, Phase
 from tolk_mlir.passes import multiverse
 
@@ -86,13 +87,15 @@ class _LocatingParser(Parser):
 
 
 def parse_module(text: str, name: str = "<text>", context: Context | None = None) -> ModuleOp:
-    """Parses, and does not verify."""
+    """Parses, and does not verify. Weights are looked for in the folder of `name`."""
     if re.fullmatch(r"(?:\s|//[^\n]*+)*+", text):
         return ModuleOp([])
     parser = None
     try:
         parser = _LocatingParser(context or new_context(), text, name)
-        return parser.parse_module()
+        module = parser.parse_module()
+        load_weights(module, Path(name).parent)
+        return module
     except ParseError as error:
         _, line, column = error.span.get_location()
         location, message = Location(name, line, column), error.msg

@@ -7,11 +7,9 @@ from __future__ import annotations
 
 import argparse
 import io
-import pkgutil
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,17 +24,13 @@ from tolk_mlir.driver.text import parse_module
 from tolk_mlir.driver.verify import verify
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
 from tolk_mlir.support import remarks
-from tolk_mlir.tools.common import Source, add_common_options, refuse, run_tool, write_output
+from tolk_mlir.tools.common import IMPORTERS, Source, add_common_options, refuse, run_tool, write_output
 from tolk_mlir.tools.inputs import DEFAULT_SIZE, Array, load_arrays, make_arguments, parse_sizes
 from tolk_mlir.tools.listings import columns
 
 TOOL = "tolk-run"
 BENCH_SECONDS = 0.3
 BENCH_RUNS = 1000
-
-# Each line is  ".ending": ("module.under.tolk_mlir:function", "its extra").  The function takes the
-# path and the arrays given by `--input`, and returns a module. Any other file is IR text.
-IMPORTERS: dict[str, tuple[str, str]] = {}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,17 +50,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _load(source: Source, given: Mapping[str, Array]) -> ModuleOp:
-    ending = Path(source.name).suffix.lower()
-    if ending not in IMPORTERS:
-        module = parse_module(source.text, source.name)
-    else:
-        place, extra = IMPORTERS[ending]
-        try:
-            importer = pkgutil.resolve_name(f"tolk_mlir.{place}")
-        except ModuleNotFoundError as error:
-            raise refuse(f"a {ending} file needs {error.name}: pip install 'tolk-mlir[{extra}]'") from None
-        module = importer(Path(source.name), given)
+def _load(source: Source, given: dict[str, Array], sizes: Mapping[str, int]) -> ModuleOp:
+    module = source.imported(given, sizes) if source.is_model else parse_module(source.text, source.name)
     verify(module)
     return module
 
@@ -136,15 +121,19 @@ def _serialise(path: str, outputs: Mapping[str, Any]) -> bytes:
 def _run(options: argparse.Namespace, source: Source) -> int:
     if options.seed < 0 or options.output == "-":
         raise refuse("--seed cannot be negative" if options.seed < 0 else "--output needs a file")
-    given = load_arrays(options.input)
+    given, sizes = load_arrays(options.input), parse_sizes(options.size)
     with remarks.collect() as found:
-        module = _load(source, given)
+        module = _load(source, given, sizes)
     reference = (
-        _load(Source(options.against), given) if options.against else module if options.check else None
+        _load(Source(options.against), dict(given), sizes)
+        if options.against
+        else module
+        if options.check
+        else None
     )
     if reference is not None and stage_of(reference) != "graph":
         raise refuse(f"a check needs a graph, and this is {stage_of(reference)} IR: give one with --against")
-    arguments = make_arguments(entry_of(module), given, parse_sizes(options.size), options.seed)
+    arguments = make_arguments(entry_of(module), given, sizes, options.seed)
     lowered = compile_module(module, options.device, options.passes, remarks=found)
     for origin, message, location in lowered.remarks if options.remarks else ():
         source.report("remark", f"{message} [{origin}]", location, TOOL)

@@ -1,0 +1,95 @@
+"""Large constants in a safetensors file beside the IR, so that the text stays small enough to edit.
+
+    %w = tolk.dense "encoder.weight" in "m.mlir.safetensors" : f32[384, 384]
+
+The file's name has no folder in it: text cannot make us read anywhere but beside it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy.typing as npt
+import safetensors
+import safetensors.numpy
+from xdsl.dialects.builtin import ModuleOp
+
+from tolk_mlir.dialects.attributes import Blob, BlobAttr, Stored
+from tolk_mlir.dialects.functions import DenseBase, origins, tensor_of
+from tolk_mlir.dialects.locations import location_of
+from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
+
+LARGEST_INLINE_BYTES = 1024
+
+
+def _refuse(detail: str, op: DenseBase) -> CauseAt:
+    return CauseAt(Phase.IMPORT, InvalidInput("weights", detail), location_of(op))
+
+
+def _open(folder: Path, name: str, op: DenseBase) -> Any:
+    if not name:
+        raise _refuse("this constant was left out when the text was printed: write it to a file with -o", op)
+    path = folder / name
+    try:
+        if path.name != name or path.resolve().parent != folder.resolve():
+            raise _refuse(f"the weights must be in a file beside the text, and {name!r} is not", op)
+        if not path.is_file():
+            raise _refuse(f"there is no file {str(path)!r} with the weights", op)
+        return safetensors.safe_open(path, "numpy")
+    except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+        raise _refuse(f"cannot read the weights in {str(path)!r}: {error}", op) from None
+
+
+def load_weights(module: ModuleOp, folder: Path) -> None:
+    """Fills in each constant that names a file."""
+    users: dict[str, list[tuple[DenseBase, Stored]]] = defaultdict(list)
+    for op in module.walk():
+        if isinstance(op, DenseBase) and (stored := op.contents.data.stored):
+            users[stored.file].append((op, stored))
+    for name, ops in users.items():
+        with _open(folder, name, ops[0][0]) as file:
+            for op, stored in ops:
+                try:
+                    array = file.get_tensor(stored.key)
+                except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+                    raise _refuse(f"cannot read {stored.key!r} from {name!r}: {error}", op) from None
+                tensor = tensor_of(op.result)
+                if (array.dtype, array.shape) != (tensor.dtype.numpy, tensor.shape):
+                    found = f"{array.dtype}{list(array.shape)}"
+                    raise _refuse(f"{stored.key!r} in {name!r} is {found}, not {tensor}", op)
+                op.contents = BlobAttr.new(Blob(array, stored))
+
+
+class WeightsFile:
+    """Collects the large constants of modules that are about to be printed. With no name, they are left out."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.arrays: dict[str, npt.NDArray[Any]] = {}
+
+    def take(self, module: ModuleOp) -> None:
+        for op in module.walk():
+            if isinstance(op, DenseBase) and is_weight(op):
+                key = stem = _key_of(op)
+                while key in self.arrays:
+                    key = f"{stem}.{len(self.arrays)}" if key == stem else f"{key}_"
+                self.arrays[key] = op.array
+                op.contents = BlobAttr.new(Blob(op.array, Stored(key, self.name)))
+
+    def content(self) -> bytes:
+        return safetensors.numpy.save(self.arrays)
+
+
+def is_weight(op: DenseBase) -> bool:
+    return bool(op.contents.data.stored) or op.contents.data.bytes.size > LARGEST_INLINE_BYTES
+
+
+def _key_of(op: DenseBase) -> str:
+    if stored := op.contents.data.stored:
+        return stored.key
+    name = next((name for name, _ in origins(op.location) if name), op.result.name_hint or "weight")
+    # The format keeps `__metadata__` for itself.
+    return re.sub(r"\.dense\d*$", "", name).strip("_")

@@ -1,0 +1,29 @@
+"""ONNX's operators as calls of the op library. One that is not here is expanded from its schema's function."""
+
+from tolk_mlir.onnx.operators import (
+    control,
+    elementwise,
+    indexing,
+    layers,
+    quantization,
+    recurrent,
+    reductions,
+    sampling,
+    shapes,
+    signals,
+    windows,
+)
+
+__all__ = [
+    "control",
+    "elementwise",
+    "indexing",
+    "layers",
+    "quantization",
+    "recurrent",
+    "reductions",
+    "sampling",
+    "shapes",
+    "signals",
+    "windows",
+]
