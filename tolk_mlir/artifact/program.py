@@ -9,7 +9,7 @@ A CPU kernel has the C signature
 
 `slots` holds the address of each of its buffers and then the value of each of its `sizes`. The call runs tasks
 `[begin, end)`, with `scratch` its own. Scratch, outputs and temporaries are aligned to `ALIGNMENT`; inputs and
-constants only to their element.
+constants need no alignment.
 
 A GPU kernel takes a pointer for each buffer, an int64 for each size, the error pointer, and then each of its
 `tensor_maps` by value. It is launched as a one-dimensional grid of `tasks` workgroups of `threads` threads, with
@@ -123,3 +123,5 @@ class Program:
     """The contents of each `CONSTANT` buffer, by its name."""
     support: bytes = b""
     """For a CPU, the object file with the thread pool and the entry point that runs a plan."""
+    features: tuple[str, ...] = ()
+    """For a CPU, what its code may use, by LLVM's names. The target's name does not tell, if that is `host`."""

@@ -18,9 +18,18 @@ FORGET_THREADS = "tolk_forget_threads"
 MOST_THREADS = 256
 MOST_CHUNKS = 32767
 
+# What one core does in a second, at about its best. They decide only how many threads to use.
+OPERATIONS_PER_SECOND = 60e9
+BYTES_PER_SECOND = 60e9
+LEAST_SECONDS_PER_THREAD = 3e-6
+LEAST_SECONDS_PER_CHUNK = 2e-6
+MOST_CHUNKS_PER_THREAD = 64
+LEAST_SECONDS_TO_WAKE = 80e-6
+"""Waking a thread costs the caller up to 15 µs, and the thread arrives later still."""
+
 WRITEABLE = 0x400
-DENSE = 0x101
-"""NumPy's flags `C_CONTIGUOUS` and `ALIGNED`."""
+DENSE = 0x1
+"""NumPy's flag `C_CONTIGUOUS`. Weights that are mapped from a file often have no alignment, and need none."""
 
 
 class Call(IntEnum):

@@ -21,6 +21,7 @@ from tolk_mlir.lowering.conversions import cast
 from tolk_mlir.lowering.math import lower_math
 from tolk_mlir.lowering.memory import Access, Pointer
 from tolk_mlir.lowering.placement import Placement
+from tolk_mlir.lowering.scans import expand_scan
 from tolk_mlir.lowering.tiles import Dimensions, Register, Tile
 from tolk_mlir.lowering.types import I8, I32, I64, memory_type, register_type
 
@@ -56,6 +57,7 @@ class Expansion:
             tile.PositionOp: self._position,
             tile.PrefetchOp: self._prefetch,
             tile.ReduceOp: self._reduce,
+            tile.ScanOp: partial(expand_scan, self),
             tile.StoreOp: self._store,
             tile.TestOp: self._test,
             tile.YieldOp: lambda op: None,
@@ -69,7 +71,7 @@ class Expansion:
         ):
             dtype = buffer_of(argument).dtype
             alignment = (
-                backend.OUTPUT_ALIGNMENT if is_aligned else max(backend.INPUT_ALIGNMENT, dtype.itemsize)
+                backend.OUTPUT_ALIGNMENT if is_aligned else backend.INPUT_ALIGNMENT
             )
             self.pointers[argument] = Pointer(base, memory_type(dtype), alignment)
         self.variables = {name: ZERO for name, extent in grid.items() if extent == 1}
@@ -126,7 +128,7 @@ class Expansion:
     def _constant(self, op: tile.ConstantOp) -> Tile:
         dtype, scalar = op.named.dtype, op.scalar
         if dtype.is_narrow_float:
-            scalar = int(np.array(scalar, dtype.numpy).view(np.int16))
+            scalar = int(np.array(scalar, dtype.numpy).view(f"i{dtype.itemsize}"))
         return Tile((), {(): self.b.const(register_type(dtype), scalar)})
 
     def _index(self, op: tile.IndexOp) -> Tile:

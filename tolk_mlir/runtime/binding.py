@@ -20,6 +20,7 @@ import numpy.typing as npt
 from tolk_mlir.artifact.arguments import bind_symbols, check_dtypes
 from tolk_mlir.artifact.arguments import refuse as refuse
 from tolk_mlir.artifact.program import ROUND, Buffer, Program, Storage
+from tolk_mlir.support.limits import MOST_ELEMENTS, MOST_ROUNDS
 
 CACHED_PLANS = 256
 
@@ -78,8 +79,8 @@ class Binder:
 
 
 def dense(array: npt.NDArray[Any], buffer: Buffer) -> npt.NDArray[Any]:
-    """`array` itself if it is dense, aligned and in native byte order; otherwise such a copy."""
-    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+    """`array` itself if it is dense and in native byte order; otherwise such a copy."""
+    if array.flags.c_contiguous and array.dtype.isnative:
         return array
     return np.array(array, buffer.dtype.numpy, order="C")
 
@@ -93,13 +94,17 @@ def _plan(program: Program, inputs: Sequence[Buffer], input_shapes: Sequence[tup
     steps = []
     for position, launch in enumerate(program.launches):
         kernel = program.kernels[launch.kernel]
-        for round_ in range(launch.repeat.evaluate(symbols)):
+        if (rounds := launch.repeat.evaluate(symbols)) > MOST_ROUNDS:
+            raise refuse("limit", f"a launch may repeat at most {MOST_ROUNDS:,} times, not {rounds:,}")
+        for round_ in range(rounds):
             values = {**symbols, ROUND: round_}
             figures = (kernel.tasks, kernel.scratch, kernel.operations, kernel.traffic)
             sizes = tuple(values[name] for name in kernel.sizes)
             step = Step(
                 position, launch.kernel, launch.buffers, sizes, *(f.evaluate(values) for f in figures)
             )
+            if step.tasks > 64 * MOST_ELEMENTS:
+                raise refuse("limit", f"{kernel.name} would have {step.tasks:,} tasks, which is too many")
             if step.tasks > 0:
                 steps.append(step)
     return Plan(

@@ -1,156 +1,103 @@
-"""What `tolk-opt` and `tolk-run` share: input, output, `--set`, and errors as diagnostics."""
+"""What the tools share: their common options, acting on those, and errors as diagnostics."""
 
 from __future__ import annotations
 
 import argparse
-import json
-import pkgutil
-import shutil
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
-from uuid import uuid4
-
-from xdsl.dialects.builtin import ModuleOp
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from tolk_mlir import settings
-from tolk_mlir.artifact.report import REPORTS
+from tolk_mlir.artifact.report import REPORTS, SearchReport
 from tolk_mlir.driver.compilation import NotCached
-from tolk_mlir.driver.text import decode, read_file
-from tolk_mlir.outcome import (
-    CauseAt,
-    DeviceMemoryExhausted,
-    InvalidInput,
-    Location,
-    Phase,
-    TolkError,
-    cause_to_json,
-)
-from tolk_mlir.support.location import diagnostic
+from tolk_mlir.driver.watching import watching
+from tolk_mlir.outcome import CauseAt, DeviceMemoryExhausted, TolkError
+from tolk_mlir.passes import multiverse
+from tolk_mlir.support import remarks
+from tolk_mlir.tools.crash import crashed_pass, place_in_pass
+from tolk_mlir.tools.dumps import add_dump_options, watch_passes
+from tolk_mlir.tools.source import Source, write_output
+from tolk_mlir.tools.trace import Trace
+from tolk_mlir.tools.variant import add_shaping_options, variants
 
-STDIN = "<stdin>"
-
-# Each line is  ".ending": ("module.under.tolk_mlir:function", "its extra").  The function takes the path, the
-# arrays given by `--input` and the sizes given by `--size`, and returns a module. It may rename the arrays to
-# the module's arguments, and remove those that it made constants. Any other file is IR text.
-IMPORTERS: dict[str, tuple[str, str]] = {
-    ".onnx": ("onnx:import_file", "onnx"),
-}
+if TYPE_CHECKING:
+    from tolk_mlir.tools.report.page import Measured
 
 
-def refuse(detail: str) -> CauseAt:
-    return CauseAt(Phase.IMPORT, InvalidInput("arguments", detail))
-
-
-class Source:
-    """The input, which is read once, as it may be a pipe."""
-
-    def __init__(self, path: str) -> None:
-        self.name = STDIN if path == "-" else path
-        self._path = path
-        self._ending = Path(path).suffix.lower()
-        self.is_model = self._ending in IMPORTERS
-        self._text: str | None = "" if self.is_model else None
-        self.as_json = False
-
-    @property
-    def text(self) -> str:
-        if self._text is None:
-            self._text = (
-                decode(sys.stdin.buffer.read(), STDIN) if self._path == "-" else read_file(Path(self._path))
-            )
-        return self._text
-
-    def imported(self, given: dict[str, Any], sizes: Mapping[str, int]) -> ModuleOp:
-        place, extra = IMPORTERS[self._ending]
-        try:
-            importer = pkgutil.resolve_name(f"tolk_mlir.{place}")
-        except ModuleNotFoundError as error:
-            raise refuse(
-                f"a {self._ending} file needs {error.name}: pip install 'tolk-mlir[{extra}]'"
-            ) from None
-        module: ModuleOp = importer(Path(self._path), given, sizes)
-        return module
-
-    def report(self, kind: str, message: str, location: Location | None, tool: str, **more: Any) -> None:
-        if self.as_json:
-            print(
-                json.dumps(
-                    {"kind": kind, "message": message, "location": location and location._asdict(), **more}
-                ),
-                file=sys.stderr,
-            )
-            return
-        text = self._text if location and location.file == self.name else None
-        prefix = "" if location else f"{tool}: "
-        print(prefix + diagnostic(kind, message, location, text), file=sys.stderr)
-
-    def report_failure(self, error: CauseAt | TolkError, tool: str) -> None:
-        cause = json.loads(cause_to_json(error.cause))
-        self.report("error", str(error.cause), error.location, tool, phase=error.phase.name, cause=cause)
-
-
-def write_output(path: str, content: bytes) -> None:
-    """A file is replaced whole or not at all, so it may also be the input."""
-    if path == "-":
-        sys.stdout.flush()
-        sys.stdout.buffer.write(content)
-        return
-    file = Path(path)
-    try:
-        if file.exists() and not file.is_file():
-            file.write_bytes(content)
-            return
-        file = file.resolve()
-        partial = file.with_name(f".tolk-{uuid4().hex}")
-        try:
-            partial.write_bytes(content)
-            if file.exists():
-                shutil.copymode(file, partial)
-            partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise refuse(f"cannot write {path}: {error.strerror}") from None
-
-
-def add_common_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--set", action="append", default=[], metavar="NAME=VALUE", help="bind a setting")
+def add_common_options(parser: argparse.ArgumentParser, passes_help: str) -> None:
+    add_shaping_options(parser, passes_help)
+    add_dump_options(parser)
+    add = parser.add_argument_group("reports and errors").add_argument
     add("--remarks", action="store_true", help="print the passes' remarks")
     add("--search-report", choices=("table", "json"), help="print what BEAM's search did, on stderr")
-    add(
-        "--json-errors",
-        action="store_true",
-        help="print an error as a line of JSON, with its phase and cause",
-    )
+    add("--report", metavar="FILE.html", help="write a page on the graph, the kernels and each pass")
+    add("--trace", metavar="FILE.json", help="write a timeline for Perfetto")
+    add("--reproducer", metavar="FILE", help="where the input of a pass that crashes goes; else a new folder")
+    add("--json-errors", action="store_true", help="print an error as a line of JSON, with phase and cause")
     add("--traceback", action="store_true", help="follow an error with its Python traceback")
 
 
-def split_assignment(text: str, option: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise refuse(f"{option} takes NAME=VALUE, but got {text!r}")
-    return name, value
+class Session:
+    """One run of `tolk-opt` or `tolk-run`: plugins loaded, settings bound and watchers at work, until `stack` ends."""
+
+    def __init__(self, options: argparse.Namespace, source: Source, stack: ExitStack) -> None:
+        self.options, self.source = options, source
+        # An installed plugin declares its settings when it is found.
+        multiverse()
+        for file in options.load:
+            import_module("tolk_mlir.plugins").load(file)
+        self.variant, self.other = variants(options.shaping)
+        stack.enter_context(self.variant.bound())
+        searches = stack.enter_context(REPORTS.collect())
+        stack.callback(self._print_searches, searches)
+        watch_passes(options, stack)
+        self.trace = Trace() if options.trace else None
+        self.measured: Measured | None = None
+        if trace := self.trace:
+            stack.enter_context(watching(trace))
+            stack.callback(lambda: write_output(options.trace, trace.content()))
+        if options.report:
+            self._start_report(stack, searches)
+
+    def span(self, name: str) -> AbstractContextManager[None]:
+        return self.trace.span(name) if self.trace else nullcontext()
+
+    def _print_searches(self, searches: list[SearchReport]) -> None:
+        for report in searches if self.options.search_report else ():
+            print(report.to_json() if self.options.search_report == "json" else report, file=sys.stderr)
+
+    def _start_report(self, stack: ExitStack, searches: list[SearchReport]) -> None:
+        """The page is written after a failure too, as far as the passes got."""
+        from tolk_mlir.tools.report.page import write_page
+        from tolk_mlir.tools.report.record import Record
+
+        record, found = Record(), stack.enter_context(remarks.collect())
+        stack.enter_context(watching(record))
+
+        def write(failure: object, *_: object) -> None:
+            if record.passes or not failure:
+                page = write_page(self.source.name, record, found, searches, self.measured)
+                write_output(self.options.report, page)
+
+        stack.push(write)
 
 
-def _bindings(assignments: Sequence[str]) -> dict[str, Any]:
-    pairs = [split_assignment(assignment, "--set") for assignment in assignments]
-    return {name: settings.lookup(name).read(text) for name, text in pairs}
+def run_tool(tool: str, options: argparse.Namespace, source: Source, work: Callable[[Session], int]) -> int:
+    def run() -> int:
+        with ExitStack() as stack:
+            return work(Session(options, source, stack))
 
-
-def run_tool(tool: str, options: argparse.Namespace, source: Source, work: Callable[[], int]) -> int:
-    """Runs `work` under the settings of `--set`, and reports whatever it raises as a diagnostic."""
     source.as_json = options.json_errors
+    return diagnosed(tool, source, run, options.traceback)
+
+
+def diagnosed(tool: str, source: Source, work: Callable[[], int], with_traceback: bool = False) -> int:
+    """Runs `work`, and reports whatever it raises as a diagnostic."""
     try:
-        with settings.context(_bindings(options.set)), REPORTS.collect() as reports:
-            try:
-                return work()
-            finally:
-                for report in reports if options.search_report else ():
-                    print(report.to_json() if options.search_report == "json" else report, file=sys.stderr)
+        return work()
     except BrokenPipeError:
         raise
     except Exception as error:
@@ -158,8 +105,13 @@ def run_tool(tool: str, options: argparse.Namespace, source: Source, work: Calla
             source.report_failure(error, tool)
         elif isinstance(error, settings.SettingError | DeviceMemoryExhausted | MemoryError | NotCached):
             source.report("error", str(error) or "out of memory", None, tool)
+        elif step := crashed_pass(error):
+            message = f"{step.name} crashed with {type(error).__name__}: {error}"
+            source.report("error", message, place_in_pass(error, step), tool)
         else:
             source.report("error", f"internal {error!r}; --traceback shows where", None, tool)
-        if options.traceback:
+        for note in getattr(error, "__notes__", ()):
+            source.report("note", note, None, tool)
+        if with_traceback:
             traceback.print_exc()
         return 1

@@ -40,4 +40,6 @@ def decompositions() -> Table:
         for op, function in decomposition_table.items()
         if isinstance(op, torch._ops.OpOverload) and not op._schema.is_mutable and lowering_of(op) is None
     }
+    # These write into a new tensor, which a functional graph may not.
+    del wanted[aten.complex.default], wanted[aten.polar.default]
     return wanted | _OWN

@@ -40,7 +40,9 @@ _DESCRIPTIVE = {"dtype", "layout", "device", "pin_memory", "memory_format", "req
 
 
 class Importer:
-    def __init__(self, graph: Graph, numbers: Numbers) -> None:
+    def __init__(self, graph: Graph, numbers: Numbers, *, standalone: bool = False) -> None:
+        """A `standalone` graph is called by users: its arguments are row-major, and it computes its own numbers."""
+        self._standalone = standalone
         self.graph, self.sizes = graph, Sizes(graph, numbers)
         self.feeds: list[Feed] = []
         self.values: dict[Node, Any] = {}
@@ -59,7 +61,8 @@ class Importer:
         return Layout(None if order == tuple(range(len(shape))) else order)
 
     def argument(self, node: Node, name: str, *, written: bool = False) -> Layout:
-        example, layout = example_of(node), self.layout(node, may_span=not written)
+        example = example_of(node)
+        layout = Layout() if self._standalone else self.layout(node, may_span=not written)
         dtype, shape = dtype_of(example.dtype), self.sizes.shape(example.shape)
         if layout.span is not None:
             given = values.argument(name, dtype, layout.span)
@@ -112,8 +115,11 @@ class Importer:
             raise nodes.refusal(node, f"is not supported here: {error.cause}", error.cause.feature) from None
 
     def _update(self, node: Node, arguments: Sequence[Any], options: dict[str, Any]) -> Value:
-        given, layout = self._arguments[first_operand(node)]
-        new = values.fit(arguments[1], given.dtype, arguments[0].shape)
+        return self.update(first_operand(node), arguments[1])
+
+    def update(self, argument: Node, contents: Value) -> Value:
+        given, layout = self._arguments[argument]
+        new = values.fit(contents, given.dtype, self.values[argument].shape)
         self._updates[given] = permute(new, layout.order) if layout.order else new
         return new
 
@@ -150,11 +156,13 @@ class Importer:
         if "SymInt" in kind:
             size = self.sizes.index(example)
             return int(size) if size.is_constant else size
-        if "Tensor" not in kind and "number" not in kind:
+        computable = isinstance(example, torch.SymInt) or not self._standalone
+        if not computable or ("Tensor" not in kind and "number" not in kind):
             return self.sizes.fix(expression)
         if expression not in self._scalars:
             dtype = {torch.SymInt: DType.I64, torch.SymFloat: DType.F64}.get(type(example), DType.BOOL)
-            if dtype is DType.I64 and expression.is_Symbol and expression.name in self._bound:
+            is_size = expression.is_Symbol and expression.name in self._bound
+            if dtype is DType.I64 and (is_size or self._standalone):
                 return self.sizes.index(example)
             self.feeds.append(lambda numbers: np.array(evaluate(expression, numbers), dtype.numpy))
             self._scalars[expression] = values.argument(node.name, dtype, ())
@@ -182,13 +190,13 @@ class Importer:
         first, offset = (self.sizes.index(tensor.storage_offset()) for tensor in (example, own))
         return Storage(flatten(given), first, offset, self.sizes.shape(own.stride()))
 
-    def finish(self, results: Sequence[Value], updates: dict[Value, Value] | None = None) -> ModuleOp:
+    def finish(self, results: Sequence[Value]) -> ModuleOp:
         for symbol, sign in self.sizes.signs.items():
             if symbol.name not in self._bound:
                 # Only an argument's shape binds a symbol, so an array without elements carries it.
                 self.feeds.append(partial(_carrier, symbol, sign))
                 values.argument(f"size_{symbol.name}", DType.BOOL, (Index.var(symbol.name), 0))
-        return values.finish(*results, updates=self._updates | (updates or {}))
+        return values.finish(*results, updates=self._updates)
 
 
 def _carrier(symbol: Any, sign: int, numbers: Numbers) -> Any:

@@ -52,10 +52,9 @@ def is_view(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
 
 
-def base_of(node: Node) -> Node:
-    while is_view(node):
-        node = first_operand(node)
-    return node
+def has_new_size(node: Node) -> bool:
+    """Whether its result has a size that is known only once it has run."""
+    return bool(node.meta.get("unbacked_bindings"))
 
 
 def is_update(node: Node) -> bool:
@@ -84,7 +83,7 @@ def module_of(node: Node) -> str:
 
 def refusal(node: Node, reason: str, feature: str = "op") -> CauseAt:
     source = node.meta.get("original_aten", node.target)
-    name = str(node.target) if source is node.target else f"{source} (which becomes {node.target})"
+    name = str(node.target) if str(source) == str(node.target) else f"{source} (which becomes {node.target})"
     return CauseAt(Phase.IMPORT, Unsupported(feature, f"{name} {reason}"), location_of(node))
 
 
@@ -92,6 +91,8 @@ def objection(node: Node) -> CauseAt | None:
     """Why the op cannot be compiled, as far as its name and types tell."""
     if lowering_of(node.target) is None and not is_update(node):
         return refusal(node, "is not supported")
+    if has_new_size(node):
+        return refusal(node, "is not supported here: its shape depends on the data")
     for tensor in (tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each)):
         if tensor.dtype not in DTYPES:
             return refusal(node, f"is not supported for {tensor.dtype}", "dtype")

@@ -106,6 +106,8 @@ class Partition:
                 eager = False
             elif packet in (*ASSERTIONS, aten._local_scalar_dense) or str(node.target) in _CONTROL:
                 eager = True
+            elif nodes.is_view(node) and nodes.has_new_size(node):
+                eager = True
             elif eager := bool(objection := self._objection(node)):
                 refused += filter(None, [objection])
             waits = eager and any(map(self._is_compiled, node.all_input_nodes))
@@ -131,10 +133,8 @@ class Partition:
         found = nodes.objection(node)
         if found or not self._options.fallback or nodes.is_update(node) or nodes.is_view(node):
             return found
-        if not free_symbols([example_of(each) for each in node.all_input_nodes]) <= self._hints.keys():
+        if not free_symbols([example_of(each) for each in (node, *node.all_input_nodes)]) <= self._hints.keys():
             return None
-        if not free_symbols(nodes.tensors_of(node)) <= self._hints.keys():
-            return nodes.refusal(node, "has a shape that depends on the data")
         with Graph() as graph:
             importer = Importer(graph, self._hints)
             try:

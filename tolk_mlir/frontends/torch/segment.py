@@ -16,9 +16,12 @@ import torch
 from torch.fx import Node
 
 from tolk_mlir import settings
+from tolk_mlir.algebra.formats import FORMATS
 from tolk_mlir.driver import Lowered, compile_module, gpu_index
+from tolk_mlir.driver.devices import target_of
 from tolk_mlir.driver.lowered import PipelineLike
 from tolk_mlir.frontends import freezing
+from tolk_mlir.frontends.quantized_weights import quantize_weights
 from tolk_mlir.frontends.torch import nodes
 from tolk_mlir.frontends.torch.importer import Importer
 from tolk_mlir.frontends.torch.sizes import Numbers
@@ -35,6 +38,8 @@ Tensors = dict[Node, Any]
 @dataclass(frozen=True)
 class Options:
     freeze: bool = False
+    weights: str | None = None
+    """With `freeze`, the format that the matrices of linear layers are stored in."""
     fallback: bool = False
     device: str | None = None
     pipeline: PipelineLike = None
@@ -115,12 +120,12 @@ class _Variant:
         fixed = [node for node in layouts if node in segment.weights and _is_static(node)]
         self._folded: _Folded | None = None
         if segment.frozen and (
-            split := freezing.split(module, [segment.inputs.index(node) for node in fixed], device)
+            split := freezing.split(module, [segment.inputs.index(node) for node in fixed], target_of(device))
         ):
-            module, sources = split.main, [segment.inputs[place] for place in split.sources]
+            sources = [segment.inputs[place] for place in split.sources]
             self._folded = _Folded(compile_module(split.prepare, device), {n: layouts[n] for n in sources})
             layouts = {node: layouts[node] for place, node in enumerate(segment.inputs) if place not in split.dropped}
-        self._lowered = compile_module(module, device, options.pipeline)
+        self._lowered = compile_module(module, device, options.pipeline, captured=True)
         on_host = {node for node in fixed if nodes.example_of(node).device.type == "cpu"}
         self._inputs = [(node, _Borrower(each) if node in on_host else each.pack) for node, each in layouts.items()]
         self._layouts = layouts

@@ -47,7 +47,7 @@ class Sizes:
         return evaluate(expression_of(number), self.numbers)
 
     def index(self, number: Any) -> Index:
-        return Index.of(number) if isinstance(number, int) else self._convert(expression_of(number))
+        return Index.of(number) if isinstance(number, int) else self.index_of(expression_of(number))
 
     def shape(self, numbers: Any) -> tuple[Index, ...]:
         return tuple(map(self.index, numbers))
@@ -56,7 +56,7 @@ class Sizes:
         """The value in this call, which every call of the graph must then share."""
         return self.fixed.setdefault(expression, evaluate(expression, self.numbers))
 
-    def _convert(self, term: Any) -> Index:
+    def index_of(self, term: Any) -> Index:
         if term.is_Integer:
             return Index.of(int(term))
         if term.is_Symbol and term.is_integer:
@@ -64,7 +64,7 @@ class Sizes:
             self.graph.examples[term.name] = abs(self.numbers[term])
             return Index.var(term.name) * self.signs[term]
         if all(argument.is_integer for argument in term.args):
-            parts = map(self._convert, term.args)
+            parts = map(self.index_of, term.args)
             if term.is_Add:
                 return sum(parts, ZERO)
             if term.is_Mul:
@@ -78,6 +78,18 @@ class Sizes:
                 if self.graph.decide(divisor - 1):
                     return value // divisor if isinstance(term, functions.FloorDiv) else value % divisor
         return Index.of(self.fix(term))
+
+    def require(self, condition: Any, message: str) -> None:
+        """A comparison of sizes, which held in tracing, must hold in every call."""
+        relation = expression_of(condition)
+        if isinstance(relation, sympy.core.relational.Relational):
+            gap = self.index_of(relation.lhs) - self.index_of(relation.rhs)
+            if relation.rel_op not in (">", "<="):
+                self.graph.decide(gap, message)
+            if relation.rel_op not in (">=", "<"):
+                self.graph.decide(gap - 1, message)
+        elif isinstance(relation, sympy.Basic):
+            self.fix(relation)
 
     def admits(self, numbers: Numbers) -> bool:
         """Whether the graph is right for another call."""

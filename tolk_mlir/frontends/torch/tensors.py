@@ -17,7 +17,9 @@ from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.ops.graph import refuse
 
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.numpy.name): dtype for dtype in DType}
-_BFLOAT16 = DType.BF16.numpy
+_FOREIGN = {ours: dtype.numpy for ours, dtype in DTYPES.items() if dtype.is_foreign}
+"""The types that cross to NumPy and back as integers."""
+_FROM_FOREIGN = {numpy: dtype for dtype, numpy in _FOREIGN.items()}
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
@@ -62,8 +64,8 @@ class Layout(NamedTuple):
 
 
 def to_numpy(tensor: torch.Tensor) -> Any:
-    if tensor.dtype is torch.bfloat16:
-        return tensor.resolve_neg().view(torch.int16).numpy().view(_BFLOAT16)
+    if (foreign := _FOREIGN.get(tensor.dtype)) is not None:
+        return tensor.resolve_neg().view(torch.int16 if foreign.itemsize == 2 else torch.int8).numpy().view(foreign)
     return tensor.numpy(force=True)
 
 
@@ -72,8 +74,8 @@ def to_tensor(array: Any, order: Sequence[int] | None = None) -> torch.Tensor:
     if not isinstance(array, np.ndarray):
         return array if order is None else array.permute(order).detach()  # type: ignore[no-any-return]
     array = array if order is None else array.transpose(order)
-    if array.dtype == _BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype in _FROM_FOREIGN:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_FROM_FOREIGN[array.dtype])
     return torch.from_numpy(array)
 
 

@@ -129,6 +129,11 @@ def _index_reduce(
     return reshape(_reduced_into(x, key, _vector(new), reduce, include_self), out.shape)
 
 
+@lowers("take")
+def _take(out: Result, x: Value, indices: Value) -> Value:
+    return gather(flatten(x), [indices])
+
+
 @lowers("put")
 def _put(out: Result, x: Value, indices: Value, new: Value, accumulate: bool = False) -> Value:
     written = _written(flatten(x), flatten(indices), flatten(new), "add" if accumulate else "set")

@@ -1,0 +1,131 @@
+"""Whole models from Hugging Face, in float32 on the CPU: each call's time, the first call's, and peak memory.
+
+    python -m benchmarks.models [--models gpt2 ...] [--runners tolk ...] [--profile]
+
+Each runner has a process of its own and empty caches, and its result is checked against eager PyTorch's.
+`--profile` adds the slowest kernels of our runners.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+
+import torch
+
+from benchmarks.cpu import KEEP_FREED_MEMORY
+from benchmarks.measure import median_seconds
+
+TOLERANCE = 1e-4
+"""Of the result's largest magnitude."""
+
+
+def gpt2(transformers):
+    model = transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
+    return model, {"input_ids": torch.randint(50257, (1, 128)), "use_cache": False}
+
+
+def minilm(transformers):
+    model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    return model, {"input_ids": torch.randint(30522, (8, 128)), "attention_mask": torch.ones(8, 128).long()}
+
+
+def resnet50(transformers):
+    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    return model, {"pixel_values": torch.randn(1, 3, 224, 224)}
+
+
+def inductor_frozen(model):
+    torch._inductor.config.freezing = True
+    return torch.compile(model)
+
+
+MODELS = {model.__name__: model for model in (gpt2, minilm, resnet50)}
+RUNNERS = {
+    "eager": lambda model: model,
+    "inductor": torch.compile,
+    "inductor-frozen": inductor_frozen,
+    "tolk": lambda model: torch.compile(model, backend="tolk"),
+    "tolk-frozen": lambda model: torch.compile(model, backend="tolk", options={"freeze": True}),
+}
+
+
+def slowest_kernels(call, count=16):
+    from tolk_mlir.frontends.torch import record
+
+    with record() as runs:
+        call()
+    totals = defaultdict(list)
+    for lowered, arguments in runs:
+        for rows in zip(*(lowered.profile(*arguments) for _ in range(5)), strict=True):
+            totals[rows[0].kernel].append(min(rows, key=lambda row: row.seconds))
+    lines = []
+    for name, rows in sorted(totals.items(), key=lambda item: -sum(row.seconds for row in item[1]))[:count]:
+        seconds, operations = sum(row.seconds for row in rows), sum(row.operations for row in rows)
+        lines.append(f"  {seconds * 1e3:7.2f} ms {len(rows):3} launches {operations / seconds / 1e9:5.0f} GFLOP/s  {name}")
+    return lines
+
+
+@torch.no_grad()
+def measure(model_name, runner, seconds, profile):
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    model, inputs = MODELS[model_name](transformers)
+    expected = model(**inputs)[0]
+    compiled = RUNNERS[runner](model)
+
+    def call():
+        return compiled(**inputs)[0]
+
+    start = time.perf_counter()
+    call()
+    first = time.perf_counter() - start
+    each, result = median_seconds(call, seconds)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    error = ((result - expected).abs().max() / expected.abs().max()).item()
+    kernels = slowest_kernels(call) if profile and runner.startswith("tolk") else []
+    return {"seconds": each, "first": first, "peak": peak, "error": error, "kernels": kernels}
+
+
+def in_own_process(model, runner, options):
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {"TORCHINDUCTOR_CACHE_DIR": folder, "CACHELEVEL": "0"}
+        environment = os.environ | caches | ({} if runner.startswith("tolk") else KEEP_FREED_MEMORY)
+        job = json.dumps([model, runner, options.seconds, options.profile])
+        command = [sys.executable, "-m", "benchmarks.models", "--job", job]
+        output = subprocess.run(command, env=environment, check=True, text=True, stdout=subprocess.PIPE).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=list(RUNNERS))
+    parser.add_argument("--seconds", type=float, default=3.0, help="of timed calls for each row")
+    parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--job", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.job:
+        print(json.dumps(measure(*json.loads(options.job))))
+        return 0
+    print(f"{'model':10}{'runner':17}{'ms a call':>10}{'first, s':>10}{'peak MiB':>10}{'error':>9}")
+    wrong = False
+    for model in options.models:
+        for runner in options.runners:
+            row = in_own_process(model, runner, options)
+            right = row["error"] <= TOLERANCE
+            wrong |= not right
+            figures = f"{row['seconds'] * 1e3:10.1f}{row['first']:10.1f}{row['peak']:10.0f}{row['error']:9.0e}"
+            print(f"{model:10}{runner:17}{figures}{'' if right else '  WRONG'}", *row["kernels"], sep="\n", flush=True)
+    return wrong
+
+
+if __name__ == "__main__":
+    sys.exit(main())
