@@ -53,7 +53,7 @@ np.linalg.norm(x), np.linalg.norm(x, axis=1, keepdims=True), np.linalg.norm(v, 1
 np.linalg.norm(v, 3), np.linalg.norm(k, 0, 1), np.linalg.vector_norm(t, axis=(0, 2)), np.linalg.matrix_norm(t, ord=1)
 np.convolve(v, w[:4], "same"), np.convolve(w[:4], v), np.correlate(v, w[:5]), np.correlate(w[:4], v, "same")
 np.cov(x), np.corrcoef(v, w), np.polyval([1, -2, 3], v), np.linalg.multi_dot([x, y.T, x])
-np.where(x > 0, x, 0), np.where(k, 1, 2.5), np.where(v > 0, k, y), np.where(z > 0, z, z), np.where(k > 0, k.astype("u1"), -1)
+np.where(x > 0, x, 0), np.where(k, 1, 2.5), np.where(v > 0, k, y), np.where(z > 0, z, z), np.where(k > 0, k.astype("u1"), 255)
 np.clip(x, -1, 1), x.clip(max=0), np.clip(k, 0.5, None), np.clip(n, y, 1), np.clip(k.astype("u1"), -5, 300)
 np.round(x * 9), x.round(1), np.round(k * 7, -1), np.fix(x), np.sinc(v), np.isclose(x, y, atol=1), np.array(np.allclose(x, x))
 np.select([x > 1, x < -1], [x, k], 7), np.choose(k % 2, [x, y]), np.isin(k, [1, 2]), np.array(np.array_equal(k, k))

@@ -53,8 +53,10 @@ def _call(key: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     trace = active()
     if key not in FUNCTIONS:
         unsupported(name, (args, kwargs))
-    while key in (np.zeros, np.empty) and trace.peeked and trace.peeked[-1][1] == user_location():
-        trace.peeked.pop()
+    while key in (np.zeros, np.empty, np.tri) and trace.peeked and trace.peeked[-1][1] == user_location():
+        number, _ = trace.peeked.pop()
+        # From NumPy 2.5, np.tri hands over the integer that it read in place of its first argument.
+        args = (number, *args[1:]) if key is np.tri else args
     handler, signature = FUNCTIONS[key]
     given = {word: item for word, item in kwargs.items() if item is not np._NoValue}
     out = None if "out" in signature.parameters else given.pop("out", None)

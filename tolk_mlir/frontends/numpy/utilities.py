@@ -52,7 +52,8 @@ def where(condition: Any, x: Any = _ABSENT, y: Any = _ABSENT) -> Tracer:
     test, *choices = items = [operand(item) for item in (condition, x, y)]
     shape = values.common_shape([item.value for item in items if type(item) is Tracer])
     dtype = dtype_of(np.result_type(*map(example, choices)))
-    # Unlike a ufunc, np.where wraps a Python integer that does not fit.
+    # np.where wraps a Python integer that does not fit, until NumPy 2.5, which raises here.
+    np.where(True, *(choice if type(choice) is int else np.zeros((), dtype.numpy) for choice in choices))
     choices = [dtype.scalar(c) if type(c) is int else traced(c) if c.__class__ is int else c for c in choices]
     result = values.where(test, *(values.fit(choice, dtype, shape) for choice in choices))
     return Tracer(result, ordered=all(item.ordered for item in items if type(item) is Tracer))
@@ -193,6 +194,10 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Value:
 @implements(np.interp)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     at, knots, heights = (traced(item).astype(np.float64) for item in (x, xp, fp))
+    if not at.size and not knots.size and not heights.size:
+        # Newer versions of NumPy accept this, and older ones raise.
+        np.interp([], [], [])
+        return at
     if knots.shape != heights.shape or not knots.size:
         raise ValueError("fp and xp must have the same length, which is not zero")
     low = np.maximum(np.searchsorted(knots, at, "right") - 1, 0)
