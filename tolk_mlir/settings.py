@@ -149,11 +149,10 @@ ALLOW_TF32 = boolean(
 )
 
 # The search.
-BEAM = integer("BEAM", 0, minimum=0, **_output("The width of the schedule search; 0 uses the heuristics"))
+BEAM = integer("BEAM", 0, **_output("The width of the schedule search; 0 uses the heuristics"))
 JITBEAM = optional_integer(
     "JITBEAM",
     None,
-    minimum=0,
     **_output("The width for `jit` and the PyTorch back end; unset, it follows BEAM"),
 )
 BEAM_PADTO = boolean(

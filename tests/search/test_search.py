@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -289,3 +290,14 @@ def test_a_heuristic_schedule_that_fails_falls_back_and_says_so():
         assert "schedule []" in lowered.text("kernel")
         with pytest.raises(TolkError, match="no vectors today"):
             tk.compile(tk.compile(DOUBLE).text("kernel"), pipeline=pipeline)
+
+
+def test_an_exception_that_nobody_recognises_is_one_decline_unless_strict(in_the_caller, monkeypatch):
+    def build(trial, actions, most_instructions, real=beam.build):
+        return real(trial, actions, most_instructions) if not most_instructions else {}["planted"]
+
+    monkeypatch.setattr(beam, "build", build)
+    with settings.context(BEAM_STRICT_MODE=True), pytest.raises(KeyError):
+        tk.compile(DOUBLE)
+    with settings.context(BEAM_STRICT_MODE=False), warnings.catch_warnings(action="ignore"):
+        assert "Unclassified BACKEND_COMPILE KeyError" in tk.compile(DOUBLE).reports[0].census

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import traceback
 
@@ -88,6 +89,53 @@ def test_the_order_of_the_remaining_rules():
     assert isinstance(attempt(AssertionError(), Phase.SYNC, Provenance.CACHE_REPLAY, strict=True), Classified)
     assert isinstance(attempt(KeyError(), Phase.LAUNCH), Fatal)
     assert isinstance(attempt(KeyError(), provenance=Provenance.USER_SCHEDULE), Fatal)
+
+
+COMPILE_SIDE = list(Phase)[1:6]
+BROKEN_LOADER = o.BackendRejected("orc", o.STAGE_DLOPEN, Severity.COMPILER_BUG, "a")
+RAISED = [
+    o.CauseAt(Phase.BACKEND_LINK, BROKEN_LOADER),
+    o.CauseAt(Phase.TRANSFORM, ANSWER.cause),
+    *(MemoryError(), KeyboardInterrupt(), SystemExit(), settings.SettingError()),
+    o.DeviceMemoryExhausted("cpu", 10, 4, "a"),
+    *(AssertionError(), RecursionError(), KeyError()),
+]
+
+
+def deciding_row(error, phase, provenance, strict, answered):
+    """The first rule that matches, and what it gives: its kind, its phase and its cause's type."""
+    invariant = isinstance(error, AssertionError | RecursionError)
+    lenient = not strict and phase in COMPILE_SIDE and provenance is not Provenance.USER_SCHEDULE
+    fatal, unclassified = (Fatal, phase, type(None)), (Classified, phase, o.Unclassified)
+    rules = [
+        (error is RAISED[0], (Fatal, Phase.BACKEND_LINK, o.BackendRejected)),
+        (error is RAISED[1], (Classified, Phase.TRANSFORM, o.Unsupported)),
+        (error in RAISED[2:6], fatal),
+        (error is RAISED[6], (Classified, phase, o.ResourceExceeded)),
+        (invariant and provenance is not Provenance.CACHE_REPLAY, fatal),
+        (phase is Phase.PREFLIGHT, unclassified),
+        (answered, (Classified, phase, o.Unsupported)),
+        (invariant, unclassified),
+        (lenient, unclassified),
+        (True, fatal),
+    ]
+    return next((row, result) for row, (matches, result) in enumerate(rules) if matches)
+
+
+@pytest.mark.filterwarnings("ignore:contained an unrecognised")
+def test_every_rule_over_every_provenance_strictness_and_phase():
+    rows = set()
+    for case in itertools.product(RAISED, Phase, Provenance, (False, True), (False, True)):
+        error, phase, provenance, strict, answered = case
+        row, expected = deciding_row(*case)
+        found = attempt(
+            error, phase, provenance, strict=strict, classify_backend=answer if answered else None
+        )
+        assert (type(found), found.phase, type(found.cause)) == expected, case
+        if isinstance(found, Classified):
+            assert (found.execution_effect is ANSWER.execution_effect) == (row == 6)
+        rows.add(row)
+    assert len(rows) == 10
 
 
 def test_an_unknown_compile_error_is_contained_with_one_warning():

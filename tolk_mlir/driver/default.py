@@ -38,6 +38,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
     # Each line is  Step("pass-name", target=name, option=value(settings.X)),  or  *when(on_gpu, Step(...)),
     steps: list[Step] = [
         # Graph.
+        Step("tolk-guard-views"),
         Step("tolk-simplify"),
         Step("tolk-online-softmax"),
         *when(
@@ -49,6 +50,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
                 size=value(settings.REDUCEOP_SPLIT_SIZE),
             ),
             Step("tolk-split-scans", target=name),
+            *when(on_gpu, Step("tolk-split-scatters")),
         ),
         Step("tolk-legalize-dtypes", emulated=value(settings.EMULATED_DTYPES)),
         # Kernel.
@@ -59,7 +61,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
         *when(on_gpu, Step("kernel-flatten-products")),
         Step("kernel-plan-memory", share=not value(settings.NO_MEMORY_PLANNER)),
         *when(
-            value(settings.BEAM),
+            value(settings.BEAM) > 0,
             Step(
                 "kernel-search",
                 target=name,

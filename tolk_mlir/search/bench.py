@@ -19,6 +19,7 @@ import numpy as np
 from tolk_mlir import interpreter
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import Index
+from tolk_mlir.algebra.layout import WARP_LANES
 from tolk_mlir.artifact.program import ALIGNMENT, ROUND, Program
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.functions import tensor_of
@@ -66,7 +67,8 @@ def measure(
     bench.check(results)
     with deadline(4 * patience * care):
         sample = bench.timer(candidate)
-        times, ratios = [sample()], []
+        times = [sample()]
+        ratios: list[float] = []
         if not bench.counts and times[0] < SECONDS_FOR_PAIRS and (rival is None or times[0] < rival.seconds):
             times = [min(times[0], sample(), sample())]
         if rival is None:
@@ -200,13 +202,10 @@ class _Bench:
 
         def count() -> float:
             (counters,) = executable.count(*self._arrays)
-            work = sum(vars(counters).values())
-            return float(
-                scale
-                * 1e-9
-                * work
-                / max(min(tasks * -(-code.threads // 32), 4 * self.device.target.cores), 1)
-            )
+            # The work is shared among the multiprocessors, but too few warps cannot keep them busy.
+            warps = max(tasks * -(-code.threads // WARP_LANES), 1)
+            share = 1 / self.device.target.cores + 1 / (8 * warps)
+            return float(scale * 1e-9 * (sum(vars(counters).values()) + 1) * share)
 
         def sample() -> float:
             if hasattr(executable, "benchmark"):

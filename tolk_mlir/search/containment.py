@@ -56,7 +56,7 @@ _is_worker = False
 
 @contextmanager
 def deadline(seconds: float) -> Iterator[None]:
-    """In a worker, end the process if the block takes longer. No handler is run, so native code is ended too."""
+    """End a worker if the block takes longer. No handler is run, so native code is ended too."""
     outer = signal.setitimer(signal.ITIMER_REAL, seconds)[0] if _is_worker else None
     try:
         yield

@@ -1,4 +1,4 @@
-"""Where a search's candidates are compiled and timed: in the caller, in its workers, or by a user's executor."""
+"""Where candidates are compiled and timed: in the caller, in its workers, or by a user's executor."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ os.register_at_fork(after_in_child=lambda: _ONE_SEARCH.__setitem__(0, threading.
 
 @contextmanager
 def on(executor: Executor) -> Iterator[None]:
-    """Searches inside the block compile and time on `executor`, whose machines must have this one's hardware."""
+    """Searches in the block compile and time on `executor`, whose machines have this one's hardware."""
     token = _EXECUTOR.set(executor)
     try:
         yield

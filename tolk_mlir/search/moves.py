@@ -83,6 +83,11 @@ class _Moves:
                 yield self._with(**where, peeled=self.start.peeled | ({axis} if self.is_cpu else set()))
 
     def _layouts(self, layout: Layout) -> Iterator[Layout]:
+        levels = {digit.level for digit in layout}
+        if not self.is_cpu and Level.WARP not in levels:
+            yield (
+                (Digit(Level.WARP, 4), *layout) if Level.LANE in levels else (Digit(Level.LANE, 32), *layout)
+            )
         for place, digit in enumerate(layout):
             sizes = [digit.size * 2, digit.size // 2]
             if digit.level is Level.REGISTER and self.is_cpu:
@@ -93,15 +98,10 @@ class _Moves:
                     for size in sizes
                     if size
                 )
-        levels = {digit.level for digit in layout}
         if Level.REGISTER not in levels:
             yield from ((Digit(Level.REGISTER, size), *layout) for size in (4, 2))
         if Level.VECTOR not in levels:
             yield (*layout, Digit(Level.VECTOR, self.target.vector_bytes // 4))
-        if not self.is_cpu:
-            yield (
-                (Digit(Level.WARP, 4), *layout) if Level.LANE in levels else (Digit(Level.LANE, 32), *layout)
-            )
 
     def blocks(self) -> Iterator[Draft]:
         for factor in (2, 0.5, 4, 0.25):
@@ -136,7 +136,7 @@ class _Moves:
                 yield self._with(staged={**staged, value: {}})
 
     def switches(self) -> Iterator[Draft]:
-        """The actions that stand alone: each can be left out or have its number changed, or a new one added."""
+        """The actions that stand alone: one is left out, or has its number changed, or is added."""
         others = self.start.others
         for place, action in enumerate(others):
             before, after = others[:place], others[place + 1 :]
@@ -154,14 +154,12 @@ class _Moves:
     def _additions(self) -> Iterable[Action]:
         outline, name = self.outline, self.outline.name
         if not self.is_cpu:
-            texts = [
-                ("pipeline", 3),
-                ("persist", self.target.cores),
-                ("group", 8),
-                ("reverse",),
-                ("balance",),
-            ]
-            yield from (Action.of(*text) for text in [*texts, ("cluster",), ("alternate",)])
+            yield from (
+                Action.of("pipeline", 3),
+                Action.of("persist", self.target.cores),
+                Action.of("group", 8),
+            )
+            yield from map(Action.of, ("reverse", "balance", "cluster", "alternate"))
             return
         for buffer in outline.function.block.args:
             if buffer_of(buffer).access == "out":

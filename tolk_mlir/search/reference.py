@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.algebra.index import Index
+from tolk_mlir.algebra.index import Index, IndexLike
 from tolk_mlir.dialects import kernel, tolk
 from tolk_mlir.dialects.attributes import Labels, Tensor, TensorType
 from tolk_mlir.dialects.named import NamedOp, buffer_of, named_of
@@ -36,7 +36,9 @@ class _Raiser:
         )
         self.block = Block(arg_types=map(TensorType.new, flat))
         self.values: dict[SSAValue, SSAValue] = dict(zip(parameters, self.block.args, strict=True))
-        self.written = {each: self.values[each] for each in parameters if buffer_of(each).access != "in"}
+        self.written: dict[SSAValue, SSAValue] = {
+            each: self.values[each] for each in parameters if buffer_of(each).access != "in"
+        }
 
     def module(self) -> ModuleOp:
         for op in self.outline.function.block.ops:
@@ -71,7 +73,10 @@ class _Raiser:
 
     def _index(self, op: NamedOp, value: Index, axes: Sequence[str]) -> SSAValue:
         """An index is linear in the positions that it uses, which are read at run time."""
-        names = {**self.sizes, **dict(zip(axes, tolk.coordinates(len(axes)), strict=True))}
+        names: dict[str, IndexLike] = {
+            **self.sizes,
+            **dict(zip(axes, tolk.coordinates(len(axes)), strict=True)),
+        }
         positions = {position.variable.data: position.result for position in op.positions()}
 
         def iota(value: Index) -> SSAValue:
@@ -97,7 +102,7 @@ class _Raiser:
         return holds
 
     def _access(self, op: kernel.LoadOp | kernel.StoreOp, buffer: SSAValue) -> tuple[SSAValue, SSAValue]:
-        """The buffer with one more element, a zero, and offsets that lead there wherever the condition fails."""
+        """The buffer with a zero at its end, and offsets that lead there wherever the condition fails."""
         axes, (dtype, (size,)) = self.outline.in_order(self.outline.axes(op)), tensor_of(buffer)
         padded = self._add(
             tolk.PadOp, [buffer], Tensor(dtype, (size + 1,)), before=(Index.of(0),), value=dtype.scalar(0)
@@ -164,7 +169,7 @@ class _Raiser:
             case kernel.ContractOp() if op.addend is None:
                 return self._contract(tolk.ContractOp, op.operands, op.mentioned_axes(), op.results)
             case kernel.FoldOp():
-                # The fuser's one fold. For any other this reference is wrong, which the default schedule shows.
+                # The fuser's one fold. For any other this is wrong, as the default schedule will show.
                 inside = [
                     each for each in op.block.ops if isinstance(each, kernel.ReduceOp | kernel.ContractOp)
                 ]

@@ -89,7 +89,7 @@ class SearchPass(ModulePass):
                     )
 
     def _following(self) -> tuple[SchedulePass, Pipeline]:
-        """The heuristics, and the passes after them. Those that the pipeline stops short of are the default."""
+        """The heuristics, and the passes after them. Where the pipeline stops short, the default goes on."""
         steps = [step for step in following_passes() if step.name in PASSES]
         usual = default_pipeline(self.target, gpu=gpu_index(self.device) or 0).split_before(
             SchedulePass.name

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import named_of
@@ -24,7 +25,10 @@ Seed = tuple[str, Actions]
 def seeds(outline: Outline, target: Target, heuristics: SchedulePass) -> Iterator[Seed]:
     """The likeliest first. None does what the heuristics' own options forbid."""
     if heuristics.optimize:
-        variants = [("unstaged", {"stage": False}), ("no matrix-vector layout", {"matrix_vector": False})]
+        variants: list[tuple[str, dict[str, Any]]] = [
+            ("unstaged", {"stage": False}),
+            ("no matrix-vector layout", {"matrix_vector": False}),
+        ]
         if heuristics.tensor_cores == 1 and hasattr(target, "tensor_cores"):
             variants += [("narrow blocks", {"least_workgroups": count * target.cores}) for count in (1, 4)]
             numbers = range(len(target.tensor_cores) if heuristics.core_number < 0 else 0)

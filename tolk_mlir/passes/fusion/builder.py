@@ -17,6 +17,7 @@ from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.attributes import Buffer, BufferType, Named, ScalarAttr
 from tolk_mlir.dialects.named import NamedOp, axes_of, buffer_of, named_of
+from tolk_mlir.dialects.provenance import nodes_of, share
 
 _COMPARISONS: dict[str, Callable[[Index], Condition]] = {
     "ge": lambda difference: (difference,),
@@ -43,7 +44,9 @@ class KernelBuilder:
         self.hint = "value"
         """What the next values are called."""
         self.signature: list[object] = []
-        """Equal for two kernels that differ only in names and locations."""
+        """Equal for two kernels that differ only in names and places, and require the same precision."""
+        self.sources: dict[int, LocationAttr] = {}
+        """The locations of the nodes that it has been asked to compute."""
         self._axes: dict[str, Index] = {}
         self._positions: dict[str, SSAValue] = {}
         self._numbers: dict[SSAValue, int] = {}
@@ -83,7 +86,12 @@ class KernelBuilder:
         self, kind: type[NamedOp], operands: Sequence[SSAValue], result: Named | None, /, **fields: Any
     ) -> Any:
         key = (kind, tuple(self._numbers[operand] for operand in operands), result, *fields.values())
-        if key not in self._made:
+        if id(self.location) not in self.sources:
+            self.sources[id(self.location)] = self.location
+            self.signature += (node.demand for node in nodes_of(self.location))
+        if key in self._made:
+            share(self._made[key], self.location)
+        else:
             op = kind.make(operands, [result] if result else [], self.location, **fields)
             self.block.add_op(op)
             self.signature.append(key)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -22,6 +23,7 @@ from tolk_mlir.artifact.program import Storage
 from tolk_mlir.dialects import kernel, tolk
 from tolk_mlir.dialects.attributes import Buffer, Tensor
 from tolk_mlir.dialects.locations import location_of
+from tolk_mlir.dialects.provenance import fused
 from tolk_mlir.dialects.tolk import tensor_of
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
 from tolk_mlir.passes.fusion import sort
@@ -41,6 +43,8 @@ class FusePass(ModulePass):
 
     max_buffers: int = 0
     """The most buffers in one kernel, where its root alone needs no more; 0 is no limit."""
+    list_nodes: bool = False
+    """Whether a launch's location names every node that it computes; its kernel's name only the first launch's."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         block = op.body.block
@@ -51,7 +55,7 @@ class FusePass(ModulePass):
             for kept, objection in reversed(planner.objections):
                 message = f"{_name(kept.results[-1])} is kept in memory: {objection}"
                 remarks.emit(self.name, message, location_of(kept))
-            block.insert_ops_before(_Program(function, planner, names).build(), function)
+            block.insert_ops_before(_Program(function, planner, names, self.list_nodes).build(), function)
             block.erase_op(function)
 
 
@@ -81,8 +85,8 @@ def _name(value: SSAValue) -> str:
 
 
 class _Program:
-    def __init__(self, function: tolk.FuncOp, planner: Planner, names: set[str]) -> None:
-        self.function, self.planner, self.names = function, planner, names
+    def __init__(self, function: tolk.FuncOp, planner: Planner, names: set[str], list_nodes: bool) -> None:
+        self.function, self.planner, self.names, self.list_nodes = function, planner, names, list_nodes
         self.symbols = function.symbols
         self.block = Block(arg_types=function.block.arg_types)
         self.slots: dict[SSAValue, Slot] = {}
@@ -115,7 +119,9 @@ class _Program:
         for step in coalesce([*steps, *self._updates()]):
             if step.writes[0].tensor.size != 0:
                 self._launch(step)
-        self.block.add_op(kernel.ReturnOp.make([self._buffer(result) for result in results]))
+        assert function.block.last_op is not None
+        returned = [self._buffer(result) for result in results]
+        self.block.add_op(kernel.ReturnOp.make(returned, (), function.block.last_op.location))
         fields = {"sym_name": function.sym_name.data, "requirements": function.requirements.data}
         return [
             kernel.ProgramOp.make((), (), function.location, self.block, **fields),
@@ -207,8 +213,9 @@ class _Program:
             function.sym_name = StringAttr(distinct_name(f"{self.function.sym_name.data}_{name}", self.names))
             self.kernels[signature] = function
         buffers = [self._buffer(slot) for slot in parameters]
-        fields = {"kernel": self.kernels[signature].sym_name.data, "repeat": step.repeat}
-        self.block.add_op(kernel.LaunchOp.make(buffers, (), step.op.location, **fields))
+        fields: dict[str, Any] = {"kernel": self.kernels[signature].sym_name.data, "repeat": step.repeat}
+        location = fused(step.op.location, *build.sources.values()) if self.list_nodes else step.op.location
+        self.block.add_op(kernel.LaunchOp.make(buffers, (), location, **fields))
 
 
 def _copy(size: Index, build: KernelBuilder, source: SSAValue, target: SSAValue) -> None:

@@ -94,7 +94,7 @@ def _unmasked(score: SSAValue, depth: int = 8) -> Condition:
     found: Condition = ()
     sources: list[SSAValue] = []
     if operator == "select":
-        for holds, kept, other in ((True, *operands[1:]), (False, *operands[:0:-1])):
+        for holds, kept, other in ((True, operands[1], operands[2]), (False, operands[2], operands[1])):
             if _is_constant(other, -math.inf, -math.inf):
                 found, sources = _implied(operands[0], holds), [kept]
     elif operator in ("add", "sub", "cast"):

@@ -13,9 +13,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from xdsl.ir import Block, Operation, OpResult, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
-from tolk_mlir.algebra.index import ZERO, Condition, Index, Shape, estimate, product, row_major
+from tolk_mlir.algebra.index import ZERO, Condition, Index, Shape, estimate, is_tangled, product, row_major
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Labels
 from tolk_mlir.dialects.tolk import tensor_of
@@ -147,12 +147,12 @@ class Planner:
 
     def _scatter(self, op: tolk.ScatterOp, group: Group) -> None:
         picked = tensor_of(op.indices[0]).shape
-        step = ZERO
-        if product(picked) != 1:
-            group.serial = group.whole_axis(product(picked))
+        step, apart = ZERO, int(op.keeps_rows)
+        if product(picked[apart:]) != 1:
+            group.serial = group.whole_axis(product(picked[apart:]))
             step = Index.var(group.serial)
         rest = group.axes(op.tensor.shape[len(op.indices) :])
-        position = (*group.ranges.unravel(step, picked), *rest)
+        position = (*group.axes(picked[:apart]), *group.ranges.unravel(step, picked[apart:]), *rest)
         store = self._store(group, op.updates, position, op.result, rest)
         store.position, store.condition = self._pick(op, store.use, position[: len(picked)], rest)
 
@@ -179,6 +179,10 @@ class Planner:
         return self._store(group, result, position, result, position).use
 
     def _pass_through(self, op: tolk.ViewOp) -> None:
+        if any(map(_stays_tangled, self._uses.get(op.result, ()))):
+            self.objections.append((op, "the views after it make too long an index expression"))
+            self._want(op.result, self.survey.order[op])
+            self._load(op.result)
         if op.result in self.wanted:
             self._open(op)
         for use in self._uses.pop(op.result, []):
@@ -302,7 +306,7 @@ class Planner:
         array = op.input if isinstance(op, tolk.GatherOp) else op.base
         for index, extent in zip(op.indices, tensor_of(array).shape, strict=False):
             place = _as_expression(index, picked, group)
-            if place is None or group.ranges.condition((place, extent - 1 - place)):
+            if place is None or not group.ranges.inside(group.ranges.simplify(place), extent):
                 name = group.variable(extent + 1)
                 group.picks[name] = Pick(self._input(use, index, picked), extent, op)
                 place = Index.var(name)
@@ -359,6 +363,13 @@ class Planner:
             self._load(row)
 
 
+def _stays_tangled(use: Use) -> bool:
+    if is_tangled(use.position):
+        use.group.split_for(use.position)
+        use.group.settle_use(use)
+    return is_tangled(use.position)
+
+
 def _scan_under(op: Operation) -> tolk.ScanOp | None:
     """The scan that writes the result of `op`. One along another axis than the last ends in a permutation."""
     source = op.input.owner if isinstance(op, tolk.PermuteOp) and op.input.has_one_use() else op
@@ -394,8 +405,8 @@ def _pieces(
 
 def _as_expression(value: SSAValue, position: Position, group: Group) -> Index | None:
     """`value` at `position`, if it is known without reading memory."""
-    while isinstance(value, OpResult) and isinstance(value.op, tolk.ViewOp):
-        value, position = value.op.input, value.op.source(position, group.ranges)
+    while isinstance(view := value.owner, tolk.ViewOp) and not is_tangled(position):
+        value, position = view.input, view.source(position, group.ranges)
     if isinstance(value.owner, tolk.IotaOp):
         return value.owner.at(value.owner.value.data, position)
     return Index.of(int(value.owner.scalar)) if isinstance(value.owner, tolk.ConstantOp) else None

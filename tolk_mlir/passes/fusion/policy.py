@@ -31,6 +31,8 @@ def recomputation_objection(op: Operation, uses: Sequence[Use], survey: Survey) 
     cheap = cone is not None and cone.is_cheap
     if isinstance(op, tolk.ConcatenateOp) and len(op.operands) > MOST_PIECES:
         return "it has many pieces"
+    if op in survey.decoding and all(use.held is not None for use in uses):
+        return None
     if len(uses) > 1 and not cheap:
         return "it is needed in several places"
     size = count(tensor_of(op.results[0]).size)

@@ -11,6 +11,7 @@ from tolk_mlir.algebra.index import estimate, product
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.tolk import tensor_of
 from tolk_mlir.dialects.tolk.reductions import label_extents
+from tolk_mlir.passes.fusion.decoding import decoded_values, sums_one_group
 
 REDUCTIONS = (tolk.ReduceOp, tolk.ContractOp, tolk.OnlineContractOp)
 _LONGEST_WALK = 256
@@ -39,6 +40,8 @@ def is_product(op: Operation) -> bool:
     """Whether `op` reads each element of both operands many times, as a matrix product does."""
     if not isinstance(op, tolk.ContractOp):
         return isinstance(op, tolk.OnlineContractOp)
+    if sums_one_group(op):
+        return False
     labels = op.labels.data
     extents = label_extents(labels, op.left, op.right)
     own = (set(labels.left) - set(labels.right), set(labels.right) - set(labels.left), labels.summed)
@@ -50,6 +53,7 @@ class Survey:
         self.ops = list(block.ops)
         self.order = {op: place for place, op in enumerate(self.ops)}
         self.products = {op for op in self.ops if is_product(op)}
+        self.decoding = decoded_values(self.ops)
         self.anchors: dict[Operation, Operation] = {}
         """For the last op of an epilogue, its reduction. If that cannot be inlined, here is the place to cut.
         """

@@ -22,6 +22,7 @@ from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import tile
 from tolk_mlir.dialects.attributes import Buffer, Named, ScalarAttr
 from tolk_mlir.dialects.named import NamedOp, axes_of, buffer_of, named_of
+from tolk_mlir.dialects.provenance import share
 from tolk_mlir.passes.schedule.actions import MOST_REGISTERS, refuse
 from tolk_mlir.passes.schedule.outline import Outline
 
@@ -115,6 +116,8 @@ class Writer:
             op = kind.make(operands, [result], self.location, **fields)
             scope.block.add_op(op)
             scope.made[key] = op.results[0]
+        else:
+            share(scope.made[key], self.location)
         return scope.made[key]
 
     def _check(self, dims: frozenset[str]) -> None:

@@ -39,7 +39,9 @@ class Tiler:
         self.writer = Writer(outline)
         self.loops = Loops(self.writer, schedule)
         self._pool = ScratchPool(self.loops)
-        self._buffers = dict(zip(outline.function.block.args, self.writer.root.block.args, strict=True))
+        self._buffers: dict[SSAValue, SSAValue] = dict(
+            zip(outline.function.block.args, self.writer.root.block.args, strict=True)
+        )
         self._tiles: dict[object, SSAValue] = {}
         self._filled: dict[object, Scratch] = {}
         self._folded: dict[object, list[Held]] = {}
@@ -428,12 +430,15 @@ class Tiler:
         first = [self._hold(value, value, place) for value in op.initial]
 
         def in_tile(inner: Place, state: State) -> State:
-            held = {
+            held: dict[SSAValue, Held] = {
                 argument: (new, old[1])
                 for argument, new, old in zip(op.block.args, state, first, strict=True)
             }
             inner = replace(inner, frames={**inner.frames, op: Frame(inner.scope, held)})
-            following = [self._hold(value, value, inner)[0] for value in op.yielded]
+            if (step := self.outline.scan_step(op)) and inner.dims(op.mentioned_axes()):
+                following = [self._scan(op, step, state[0], inner)]
+            else:
+                following = [self._hold(value, value, inner)[0] for value in op.yielded]
             self._stores(list(op.block.ops), inner)
             return following
 
@@ -444,6 +449,21 @@ class Tiler:
         self._tiles.update(
             (self._key(result, place), value) for result, value in zip(op.results, last, strict=True)
         )
+
+    def _scan(self, op: kernel.SerialOp, step: kernel.ApplyOp, carried: SSAValue, place: Place) -> SSAValue:
+        """Take a whole tile of steps at once. Returns the state after them."""
+        writer, scope, kind, (dtype, axes) = self.writer, place.scope, step.operator.data, step.named
+        (dim,), dims = place.dims(op.mentioned_axes()), place.dims(axes | op.mentioned_axes())
+        taken = self.value(step.operands[1], place)
+        taken = self._masked(taken, place.mask(op.mentioned_axes()), identity(kind, dtype), scope)
+        writer.location, types = step.location, [Named(dtype, dims), Named(dtype, dims - {dim})]
+        scan = tile.ScanOp.make(
+            [writer.broadcast(scope, taken, dims)], types, step.location, kind=kind, dim=dim
+        )
+        scope.block.add_op(scan)
+        running, total = (writer.apply(scope, kind, [carried, part], dtype) for part in scan.results)
+        self._tiles[self._key(step.result, place)] = running
+        return total
 
     def _fold(self, op: kernel.FoldOp, place: Place) -> list[Held]:
         axes = sorted(axes_of(op.results))
@@ -461,7 +481,7 @@ class Tiler:
         )
         states = list(op.block.args)
         in_registers = [state for state in states if named_of(state).axes <= single.keys()]
-        memory = {
+        memory: dict[SSAValue, Scratch] = {
             state: self._pool.take(state, place.scope, layouts, layouts)
             for state in states
             if state not in in_registers
