@@ -10,17 +10,48 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tolk_mlir import ops, outcome, settings
+    from tolk_mlir import ops, outcome, plugins, settings
     from tolk_mlir.driver import compile, default_pipeline
+    from tolk_mlir.driver.export import export
     from tolk_mlir.frontends.numpy import jit, nn
+    from tolk_mlir.frontends.numpy.quantized import quantize
+    from tolk_mlir.runtime.saved import load
 
-__all__ = ["compile", "default_pipeline", "jit", "nn", "ops", "outcome", "settings"]
+__all__ = [
+    "compile",
+    "default_pipeline",
+    "export",
+    "jit",
+    "load",
+    "nn",
+    "ops",
+    "outcome",
+    "plugins",
+    "precision",
+    "quantize",
+    "settings",
+]
 
 IMPORTED_AT_NS = time.time_ns() - 10_000_000
 """A source file changed since then may not be the code that runs. Files' clocks lag by a tick."""
 
-_MODULES = {"nn": "frontends.numpy.nn", "ops": "ops", "outcome": "outcome", "settings": "settings"}
-_FUNCTIONS = {"compile": "driver", "default_pipeline": "driver", "jit": "frontends.numpy"}
+_MODULES = {
+    "precision": "precision",
+    "nn": "frontends.numpy.nn",
+    "onnx": "onnx",
+    "ops": "ops",
+    "outcome": "outcome",
+    "plugins": "plugins",
+    "settings": "settings",
+}
+_FUNCTIONS = {
+    "compile": "driver",
+    "default_pipeline": "driver",
+    "export": "driver.export",
+    "jit": "frontends.numpy",
+    "quantize": "frontends.numpy.quantized",
+    "load": "runtime.saved",
+}
 
 
 def __getattr__(name: str) -> Any:

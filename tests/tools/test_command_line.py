@@ -59,7 +59,7 @@ def test_pass_lists_add_up_and_dumps_stay_out_of_stdout(capsys):
         "-p",
         "tolk-simplify",
         "--time-passes",
-        "--print-between-passes",
+        "--print-ir-after-all",
     ]
     assert tolk_opt([*arguments, "--emit", "kernel", "--set", "DEBUG=5"]) == 0
     out, err = capsys.readouterr()

@@ -1,19 +1,19 @@
 """A compiled program: separately compiled kernels, and a plan for launching them.
 
-Sizes are `Index` expressions over the program's symbols. Each symbol is a whole dimension of some input, which
-binds it at a call. Every buffer is dense and row-major, and a bool takes one byte.
+Sizes are `Index` expressions over the program's symbols. Each symbol is a whole dimension of some input,
+which binds it at a call. Every buffer is dense and row-major, and a bool takes one byte.
 
 A CPU kernel has the C signature
 
     void name(const int64_t *slots, int64_t begin, int64_t end, void *scratch, int32_t *error)
 
-`slots` holds the address of each of its buffers and then the value of each of its `sizes`. The call runs tasks
-`[begin, end)`, with `scratch` its own. Scratch, outputs and temporaries are aligned to `ALIGNMENT`; inputs and
-constants need no alignment.
+`slots` holds the address of each of its buffers and then the value of each of its `sizes`. The call runs
+tasks `[begin, end)`, with `scratch` its own. Scratch, outputs and temporaries are aligned to `ALIGNMENT`;
+inputs and constants need no alignment.
 
 A GPU kernel takes a pointer for each buffer, an int64 for each size, the error pointer, and then each of its
-`tensor_maps` by value. It is launched as a one-dimensional grid of `tasks` workgroups of `threads` threads, with
-`scratch` bytes of dynamic shared memory. Every buffer is aligned to 16 bytes.
+`tensor_maps` by value. It is launched as a one-dimensional grid of `tasks` workgroups of `threads` threads,
+with `scratch` bytes of dynamic shared memory. Every buffer is aligned to 16 bytes.
 
 A kernel that meets an index out of range skips that access and sets the error word to `INDEX_ERROR`.
 """
@@ -124,4 +124,5 @@ class Program:
     support: bytes = b""
     """For a CPU, the object file with the thread pool and the entry point that runs a plan."""
     features: tuple[str, ...] = ()
-    """For a CPU, what its code may use, by LLVM's names. The target's name does not tell, if that is `host`."""
+    """For a CPU, what its code may use, by LLVM's names. The target's name does not tell, if that is `host`.
+    """

@@ -69,6 +69,8 @@ class Array(IntEnum):
     BYTES = 3
     FLAGS = 4
     """Those that an input must have. A `WRITEABLE` one must not overlap another."""
+    SPAN = 5
+    """How far the first dimension may exceed that of `SHAPE`. Unless it is 0, that dimension is the base."""
 
 
 class Step(IntEnum):

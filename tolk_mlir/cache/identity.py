@@ -26,7 +26,7 @@ _LIBRARIES = ("xdsl", "llvmlite", "numpy", "ml_dtypes")
 
 def _python_files(folder: str) -> Iterator[str]:
     for entry in os.scandir(folder):
-        if entry.name.endswith(".py") and entry.is_file():
+        if entry.name.endswith((".py", ".toml")) and entry.is_file():
             yield entry.path
         elif entry.name != "__pycache__" and entry.is_dir(follow_symlinks=False):
             yield from _python_files(entry.path)

@@ -54,6 +54,9 @@ class Compilation:
         return [location_of(op) for op in self.source.walk()]
 
     def _key(self, input_digest: str, pipeline: Pipeline) -> str | None:
+        if any(step.options.get("manifests") for step in pipeline):
+            # The key would name the files, and not what they declare.
+            return None
         return compilation_key(input_digest, self.target, str(pipeline), pipeline.instances(), self.shaping)
 
     def key(self) -> str | None:

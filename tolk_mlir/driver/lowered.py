@@ -29,6 +29,7 @@ from tolk_mlir.support import debug
 from tolk_mlir.support.garbage import collector_paused
 from tolk_mlir.support.remarks import Remark
 from tolk_mlir.support.setting import bound
+from tolk_mlir.targets import Target
 
 PipelineLike = Pipeline | str | Iterable[PassLike] | Callable[[Pipeline], Pipeline | None] | None
 """A function edits the default pipeline, which then still follows the device and the settings."""
@@ -82,6 +83,18 @@ class Lowered:
 
         # An empty context has the settings of no later `with`, and nobody watching or collecting remarks.
         return Context().run(make)
+
+    @property
+    def settled_pipeline(self) -> Pipeline:
+        """The passes that give this very program again, with no search."""
+        return self._compilation.settled()
+
+    @public_errors()
+    def precision(self, pattern: str = "*") -> str:
+        """What each node whose name matches computes at, and in which kernel. The passes run again to tell."""
+        from tolk_mlir.driver.precision import describe
+
+        return Context().run(describe, self.module, self.settled_pipeline, pattern)
 
     def load(self) -> Executable:
         if self._executable is None:

@@ -9,9 +9,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 import safetensors
 import safetensors.numpy
@@ -29,7 +32,7 @@ def _refuse(detail: str, op: DenseBase) -> CauseAt:
     return CauseAt(Phase.IMPORT, InvalidInput("weights", detail), location_of(op))
 
 
-def _open(folder: Path, name: str, op: DenseBase) -> Any:
+def _read(folder: Path, name: str, op: DenseBase) -> dict[str, dict[str, Any]]:
     if not name:
         raise _refuse("this constant was left out when the text was printed: write it to a file with -o", op)
     path = folder / name
@@ -38,7 +41,8 @@ def _open(folder: Path, name: str, op: DenseBase) -> Any:
             raise _refuse(f"the weights must be in a file beside the text, and {name!r} is not", op)
         if not path.is_file():
             raise _refuse(f"there is no file {str(path)!r} with the weights", op)
-        return safetensors.safe_open(path, "numpy")
+        # As plain bytes, since the library's NumPy loader lacks the floats of 8 bits.
+        return dict(safetensors.deserialize(path.read_bytes()))
     except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise _refuse(f"cannot read the weights in {str(path)!r}: {error}", op) from None
 
@@ -50,17 +54,15 @@ def load_weights(module: ModuleOp, folder: Path) -> None:
         if isinstance(op, DenseBase) and (stored := op.contents.data.stored):
             users[stored.file].append((op, stored))
     for name, ops in users.items():
-        with _open(folder, name, ops[0][0]) as file:
-            for op, stored in ops:
-                try:
-                    array = file.get_tensor(stored.key)
-                except (safetensors.SafetensorError, TypeError, AttributeError) as error:
-                    raise _refuse(f"cannot read {stored.key!r} from {name!r}: {error}", op) from None
-                tensor = tensor_of(op.result)
-                if (array.dtype, array.shape) != (tensor.dtype.numpy, tensor.shape):
-                    found = f"{array.dtype}{list(array.shape)}"
-                    raise _refuse(f"{stored.key!r} in {name!r} is {found}, not {tensor}", op)
-                op.contents = BlobAttr.new(Blob(array, stored))
+        entries = _read(folder, name, ops[0][0])
+        for op, stored in ops:
+            if stored.key not in entries:
+                raise _refuse(f"there is no tensor {stored.key!r} in {name!r}", op)
+            entry, tensor = entries[stored.key], tensor_of(op.result)
+            dtype = entry["dtype"].lower().removeprefix("f8_")
+            if (dtype, tuple(entry["shape"])) != (tensor.dtype.value, tensor.shape):
+                raise _refuse(f"{stored.key!r} in {name!r} is {dtype}{entry['shape']}, not {tensor}", op)
+            op.contents = BlobAttr.new(Blob(np.frombuffer(entry["data"], np.uint8), stored))
 
 
 class WeightsFile:
@@ -74,10 +76,24 @@ class WeightsFile:
         for op in module.walk():
             if isinstance(op, DenseBase) and is_weight(op):
                 key = stem = _key_of(op)
-                while key in self.arrays:
+                while (
+                    key in self.arrays
+                    and self.arrays[key].__array_interface__ != op.array.__array_interface__
+                ):
                     key = f"{stem}.{len(self.arrays)}" if key == stem else f"{key}_"
                 self.arrays[key] = op.array
                 op.contents = BlobAttr.new(Blob(op.array, Stored(key, self.name)))
+
+    @contextmanager
+    def aside(self, module: ModuleOp) -> Iterator[None]:
+        """Takes them only for so long, and leaves the module as it was."""
+        contents = {op: op.contents for op in module.walk() if isinstance(op, DenseBase)}
+        self.take(module)
+        try:
+            yield
+        finally:
+            for op, original in contents.items():
+                op.contents = original
 
     def content(self) -> bytes:
         return safetensors.numpy.save(self.arrays)

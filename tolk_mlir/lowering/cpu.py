@@ -20,7 +20,7 @@ __all__ = ["assembly", "build_program", "llvm_ir"]
 def build_program(module: ModuleOp, target: Target) -> Program:
     check_legal(module, target)
     program = assemble(module, target, partial(emit_object, target=target))
-    return replace(program, support=support_object(target.triple))
+    return replace(program, support=support_object(target.triple), features=tuple(sorted(target.features)))
 
 
 def assembly(module: ModuleOp, target: Target) -> str:

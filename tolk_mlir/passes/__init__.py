@@ -20,13 +20,17 @@ from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
 # Each line is  "pass-name": "module.under.tolk_mlir:Class".
 PASSES: dict[str, str] = {
     # Graph.
+    "tolk-state-precision": "passes.precision.state:StateGraphPass",
+    "tolk-guard-views": "passes.graph.guard_views:GuardViewsPass",
     "tolk-simplify": "passes.graph.simplify:SimplifyPass",
     "tolk-online-softmax": "passes.graph.online_softmax:OnlineSoftmaxPass",
     "tolk-split-reductions": "passes.graph.split_reductions:SplitReductionsPass",
+    "tolk-split-scatters": "passes.graph.split_scatters:SplitScattersPass",
     "tolk-split-scans": "passes.graph.split_scans:SplitScansPass",
     "tolk-legalize-dtypes": "passes.graph.legalize_dtypes:LegalizeDTypesPass",
     # Kernel.
     "tolk-fuse": "passes.fusion.fuse:FusePass",
+    "kernel-state-precision": "passes.precision.state:StateKernelsPass",
     "kernel-merge-axes": "passes.kernel.merge_axes:MergeAxesPass",
     "kernel-share-reciprocals": "passes.kernel.share_reciprocals:ShareReciprocalsPass",
     "kernel-widen-factors": "passes.kernel.widen_factors:WidenFactorsPass",
@@ -46,6 +50,7 @@ PASSES: dict[str, str] = {
     "tile-fast-division": "passes.tile.fast_division:FastDivisionPass",
     "tile-order": "passes.tile.order:OrderPass",
     "tile-check-bounds": "passes.tile.check_bounds:CheckBoundsPass",
+    "tile-check-precision": "passes.precision.check:CheckPrecisionPass",
     # Lowering.
     "tile-to-llvm": "lowering.tile_to_llvm:TileToLLVMPass",
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import traceback
 from typing import NamedTuple
 
 
@@ -15,6 +16,14 @@ class Location(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}"
+
+
+def raised_at(error: BaseException, file: str) -> Location | None:
+    """The innermost place in the Python source `file` that `error` came through."""
+    if isinstance(error, SyntaxError) and error.filename == file:
+        return Location(file, error.lineno or 1, error.offset or 1)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return Location(file, frames[-1].lineno or 1, (frames[-1].colno or 0) + 1) if frames else None
 
 
 def diagnostic(kind: str, message: str, location: Location | None, source: str | None = None) -> str:

@@ -36,3 +36,7 @@ def tolk_opt(arguments: Sequence[str] | None = None) -> int:
 
 def tolk_run(arguments: Sequence[str] | None = None) -> int:
     return _main("run", arguments)
+
+
+def tolk_reduce(arguments: Sequence[str] | None = None) -> int:
+    return _main("reduce", arguments)

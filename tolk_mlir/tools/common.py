@@ -14,7 +14,7 @@ from tolk_mlir import settings
 from tolk_mlir.artifact.report import REPORTS, SearchReport
 from tolk_mlir.driver.compilation import NotCached
 from tolk_mlir.driver.watching import watching
-from tolk_mlir.outcome import CauseAt, DeviceMemoryExhausted, TolkError
+from tolk_mlir.outcome import CauseAt, TolkError
 from tolk_mlir.passes import multiverse
 from tolk_mlir.support import remarks
 from tolk_mlir.tools.crash import crashed_pass, place_in_pass
@@ -41,7 +41,9 @@ def add_common_options(parser: argparse.ArgumentParser, passes_help: str) -> Non
 
 
 class Session:
-    """One run of `tolk-opt` or `tolk-run`: plugins loaded, settings bound and watchers at work, until `stack` ends."""
+    """One run of `tolk-opt` or `tolk-run`: plugins loaded, settings bound and watchers at work, until `stack`
+    ends.
+    """
 
     def __init__(self, options: argparse.Namespace, source: Source, stack: ExitStack) -> None:
         self.options, self.source = options, source
@@ -103,7 +105,7 @@ def diagnosed(tool: str, source: Source, work: Callable[[], int], with_traceback
     except Exception as error:
         if isinstance(error, CauseAt | TolkError):
             source.report_failure(error, tool)
-        elif isinstance(error, settings.SettingError | DeviceMemoryExhausted | MemoryError | NotCached):
+        elif isinstance(error, settings.SettingError | MemoryError | NotCached):
             source.report("error", str(error) or "out of memory", None, tool)
         elif step := crashed_pass(error):
             message = f"{step.name} crashed with {type(error).__name__}: {error}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,19 @@ from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import Index
 from tolk_mlir.dialects import named, tolk
 from tolk_mlir.dialects.functions import EntryOp, tensor_of
-from tolk_mlir.tools.common import refuse, split_assignment
+from tolk_mlir.tools.source import refuse
+from tolk_mlir.tools.variant import split_assignment
 
 Array = npt.NDArray[Any]
 DEFAULT_SIZE = 64
 LARGEST_INTEGER = 16
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    """For a tool that imports a model and does not run it."""
+    add = parser.add_argument
+    add("--input", action="append", default=[], metavar="NAME=FILE.npy", help="an input that decides a shape")
+    add("--size", action="append", default=[], metavar="SYMBOL=N", help="a typical size in a model")
 
 
 def load_arrays(assignments: Sequence[str]) -> dict[str, Array]:

@@ -12,27 +12,29 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import partial
-from pathlib import Path
+from importlib import import_module
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from tolk_mlir.cache.disk import open_disk
 from tolk_mlir.dialects.functions import DenseBase
-from tolk_mlir.driver.default import default_pipeline
+from tolk_mlir.driver.lowered import resolve
 from tolk_mlir.driver.pipeline import IR_STAGES, STAGES, Pipeline
 from tolk_mlir.driver.report import show_stage
 from tolk_mlir.driver.stages import passes_to, run_passes, stage_of, stage_text
-from tolk_mlir.driver.text import new_context, parse_module, print_module
+from tolk_mlir.driver.text import new_context, parse_module
 from tolk_mlir.driver.verify import verify
 from tolk_mlir.driver.weights import WeightsFile
 from tolk_mlir.outcome import CauseAt, TolkError
-from tolk_mlir.support import debug, remarks
+from tolk_mlir.support import remarks
 from tolk_mlir.targets import TARGET_NAMES, get_target
 from tolk_mlir.tools import listings
-from tolk_mlir.tools.common import IMPORTERS, Source, add_common_options, run_tool, write_output
+from tolk_mlir.tools.common import Session, add_common_options, run_tool
+from tolk_mlir.tools.crash import with_reproducer
 from tolk_mlir.tools.expectations import Diagnostic, mismatches
-from tolk_mlir.tools.inputs import load_arrays, parse_sizes
+from tolk_mlir.tools.inputs import add_model_options, load_arrays, parse_sizes
+from tolk_mlir.tools.source import IMPORTERS, Source, refuse, weights_beside, write_output, write_text
 
 TOOL = "tolk-opt"
 SEPARATOR = "// -----"
@@ -44,28 +46,20 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(TOOL, description="Run passes on IR text.", allow_abbrev=False)
     add = parser.add_argument
     add("file", nargs="?", help=", ".join(["IR text (stdin if it is - or left out)", *IMPORTERS]))
+    goal = parser.add_mutually_exclusive_group().add_argument
     add("-o", "--output", default="-", metavar="FILE", help="the output; stdout by default")
-    add("-p", "--passes", action="append", default=[], help="passes to run, as name{option=value},name")
-    add("--emit", choices=STAGES, help="then run the default pipeline up to this stage")
+    goal("--emit", choices=STAGES, help="after any -p, run the default pipeline up to this stage")
+    goal("--export", metavar="FILE", help="or compile to a .tolk file, or to a .o or .so with a C header")
     add("--target", choices=TARGET_NAMES, default="host", help="also given to any pass that names none")
-    add(
-        "--input",
-        action="append",
-        default=[],
-        metavar="NAME=FILE.npy",
-        help="a model's input that decides a shape",
-    )
-    add("--size", action="append", default=[], metavar="SYMBOL=N", help="a typical size in a model")
-    add_common_options(parser)
+    add_model_options(parser)
     add("--split-input-file", action="store_true", help=f"treat the parts between '{SEPARATOR}' lines apart")
     add("--verify-diagnostics", action="store_true", help="check expected-error and expected-remark comments")
     add("--allow-unregistered-dialect", action="store_true", help="accept unknown ops in generic syntax")
-    add("--print-op-generic", action="store_true", help="print the generic syntax")
-    add("--print-debuginfo", action="store_true", help="print source locations")
-    add("--print-between-passes", action="store_true", help="print the IR after each pass, on stderr")
-    add("--time-passes", action="store_true", help="print each pass's time, on stderr")
+    add("--elide-constants", action="store_true", help="leave out the constants of over 1 KiB")
+    add_common_options(parser, "passes to run, as name{option=value},name")
     query = parser.add_mutually_exclusive_group().add_argument
     query("--dump-pipeline", action="store_true", help="print the passes as -p text, and run none")
+    query("--precision", metavar="GLOB", help="print what each node of such a name computes at")
     query("--list-passes", action="store_true", help="print every pass with its options")
     query("--list-settings", action="store_true", help="print every setting's value for the target")
     query("--cache-info", action="store_true", help="print the disk cache's place and size")
@@ -83,25 +77,25 @@ def _parts(text: str) -> list[str]:
 
 
 class _Run:
-    def __init__(self, options: argparse.Namespace, source: Source) -> None:
-        self.options, self.source = options, source
+    def __init__(self, session: Session) -> None:
+        self.session, self.source = session, session.source
+        options = self.options = session.options
         self.target = get_target(options.target)
-        self.passes = Pipeline(options.passes, options.target)
+        self.passes = Pipeline(session.variant.passes, options.target)
         self.printing = {"generic": options.print_op_generic, "locations": options.print_debuginfo}
-        output = Path(options.output)
-        is_file = (
-            options.output != "-" and (output.is_file() or not output.exists()) and not output.is_symlink()
-        )
-        self.weights = WeightsFile(f"{output.name}.safetensors" if is_file else "")
+        self.weights = WeightsFile("") if options.elide_constants else weights_beside(options.output)
 
     def read(self, text: str, context: Context | None = None) -> ModuleOp:
         if self.source.is_model:
             return self.source.imported(load_arrays(self.options.input), parse_sizes(self.options.size))
         return parse_module(text, self.source.name, context)
 
+    def default(self, stage: str) -> Pipeline:
+        return resolve(self.session.variant.edit, self.target, stage)
+
     def set_weights_aside(self, module: ModuleOp) -> None:
         dense = [op.contents.data for op in module.walk() if isinstance(op, DenseBase)]
-        if self.weights.name:
+        if self.weights.name or self.options.elide_constants:
             self.weights.take(module)
         elif self.source.is_model and sum(blob.bytes.size for blob in dense) > MOST_PRINTED_BYTES:
             self.weights.take(module)
@@ -119,33 +113,42 @@ class _Run:
             return f"removed {open_disk().clear()} entries\n"
         if not options.dump_pipeline:
             return None
-        if options.passes and not options.emit:
+        if len(self.passes) and not options.emit:
             return f"{self.passes}\n"
         module = self.read(self.source.text) if options.file else ModuleOp([])
-        rest = default_pipeline(self.target).after(stage_of(module))
-        for stage in filter(None, self.passes.conversions()):
-            rest = rest.after(stage)
-        return f"{Pipeline([*self.passes, *rest.until(options.emit or 'llvm')])}\n"
+        stage = max([stage_of(module), *filter(None, self.passes.conversions())], key=STAGES.index)
+        return f"{Pipeline([*self.passes, *self.default(stage).until(options.emit or 'llvm')])}\n"
+
+    def advance(self, text: str) -> ModuleOp:
+        options, context = (
+            self.options,
+            new_context(allow_unregistered=self.options.allow_unregistered_dialect),
+        )
+        with self.session.span("import"):
+            module = self.read(text, context)
+            verify(module)
+        run = partial(
+            run_passes, module, context=context, at_stage_end=partial(show_stage, target=self.target)
+        )
+        run(self.passes)
+        if options.emit:
+            run(passes_to(module, self.default(stage_of(module)), options.emit))
+        if options.export:
+            export = import_module("tolk_mlir.driver.export").export
+            export(module, options.export, target=options.target, pipeline=self.session.variant.edit)
+        return module
 
     def transform(self, text: str) -> str:
-        context = new_context(allow_unregistered=self.options.allow_unregistered_dialect)
-        module = self.read(text, context)
-        verify(module)
-
-        def observe(name: str, seconds: float, module: ModuleOp) -> None:
-            if self.options.time_passes:
-                debug.show(f"{seconds * 1e3:9.3f} ms  {name}")
-            if self.options.print_between_passes:
-                debug.show(f"after {name}", print_module(module, **self.printing))
-
-        show = partial(show_stage, target=self.target)
-        run = partial(run_passes, module, context=context, at_stage_end=show)
-        run(self.passes)
-        if self.options.emit:
-            run(passes_to(module, default_pipeline(self.target), self.options.emit))
-        if (self.options.emit or "graph") in IR_STAGES:
+        module, stage = (
+            with_reproducer(partial(self.advance, text), self.options),
+            self.options.emit or "graph",
+        )
+        if self.options.export:
+            return ""
+        if stage in IR_STAGES:
             self.set_weights_aside(module)
-        return stage_text(module, self.options.emit or "graph", self.target, **self.printing)
+        with self.session.span("print"):
+            return stage_text(module, stage, self.target, **self.printing)
 
     def process(self, text: str) -> str | None:
         """The output for one part of the input, or None after reporting an error."""
@@ -157,6 +160,7 @@ class _Run:
                 if self.options.traceback or self.options.json_errors:
                     raise
                 drawn.append(Diagnostic("error", str(error.cause), error.location))
+                drawn += [Diagnostic("note", note, None) for note in getattr(error, "__notes__", ())]
         if self.options.remarks or self.options.verify_diagnostics:
             drawn[:0] = [Diagnostic("remark", f"{r.message} [{r.origin}]", r.location) for r in found]
         if self.options.verify_diagnostics:
@@ -166,22 +170,25 @@ class _Run:
         return None if any(item.kind == "error" for item in drawn) else output
 
     def main(self) -> int:
-        result = self.query()
-        if result is None:
-            text = self.source.text
-            outputs = [
-                self.process(part) for part in (_parts(text) if self.options.split_input_file else [text])
-            ]
-            if None in outputs:
-                return 1
-            result = f"{SEPARATOR}\n".join(map(str, outputs))
-        if self.weights.name and self.weights.arrays:
-            write_output(str(Path(self.options.output).with_name(self.weights.name)), self.weights.content())
-        write_output(self.options.output, result.encode())
+        options = self.options
+        if (answer := self.query()) is not None:
+            write_output(options.output, answer.encode())
+            return 0
+        if self.session.variant.edits and options.emit in (None, "graph") and not options.export:
+            edit = self.session.variant.edits[0][0]
+            raise refuse(
+                f"{edit} edits the default pipeline, which runs only with --export or --emit kernel or later"
+            )
+        if options.export and (options.split_input_file or options.output != "-"):
+            raise refuse("--export names the output, and takes one module")
+        text = self.source.text
+        outputs = [self.process(part) for part in (_parts(text) if options.split_input_file else [text])]
+        if None in outputs:
+            return 1
+        write_text(options.output, f"{SEPARATOR}\n".join(map(str, outputs)), self.weights)
         return 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    source = Source(options.file or "-")
-    return run_tool(TOOL, options, source, lambda: _Run(options, source).main())
+    return run_tool(TOOL, options, Source(options.file or "-"), lambda session: _Run(session).main())

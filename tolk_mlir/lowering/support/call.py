@@ -57,7 +57,13 @@ def _call(b: Procedure) -> None:
         b.ret(b.invoke("PyObject_CallNoArgs", PTR, b.get(call, Call.RAISE_MEMORY)))
     b.put(workspace, NO_BASE, 0)
     b.put(workspace, WORKSPACE_BASE, workspace)
-    b.each(count, lambda i: b.put(workspace, i + FIRST_ARRAY_BASE, b.get(b.get(arguments, i, PTR), _DATA)))
+
+    def put_base(number: Value) -> None:
+        array, is_position = b.get(arguments, number, PTR), b.get(_array(b, call, number), Array.SPAN) > 0
+        (base,) = b.branch(is_position, lambda: [b.get(b.get(array, _SHAPE, PTR), 0)], [b.get(array, _DATA)])
+        b.put(workspace, number + FIRST_ARRAY_BASE, base)
+
+    b.each(count, put_base)
     releases = b.ne(b.get(call, Call.RELEASES_GIL), 0)
     (thread,) = b.branch(releases, lambda: [b.invoke("PyEval_SaveThread", PTR)], [b.null()])
     error = b.invoke("run_plan", I32, call, workspace)
@@ -87,7 +93,12 @@ def _matches(b: Procedure) -> None:
             & b.eq(b.get(array, _FLAGS, I32) & flags, flags)
         )
         shape, wanted_shape = b.get(array, _SHAPE, PTR), b.get(wanted, Array.SHAPE, PTR)
-        b.each(rank, lambda axis: require(b.eq(b.get(shape, axis), b.get(wanted_shape, axis))))
+
+        def check_dimension(axis: Value) -> None:
+            span = b.select(b.eq(axis, 0), b.get(wanted, Array.SPAN), 0)
+            require(b.compare("ule", b.get(shape, axis) - b.get(wanted_shape, axis), span))
+
+        b.each(rank, check_dimension)
 
     def extent(number: Value) -> tuple[Value, Value]:
         start = b.get(b.get(arguments, number, PTR), _DATA)

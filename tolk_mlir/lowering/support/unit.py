@@ -65,10 +65,11 @@ class Unit:
 
     @contextmanager
     def define(
-        self, name: str, parameters: Sequence[Type], result: Type | None = None
+        self, name: str, parameters: Sequence[Type], result: Type | None = None, *, exported: bool = False
     ) -> Iterator[Procedure]:
-        """Only a name that begins with `tolk_` is exported."""
+        """A name that begins with `tolk_` is always exported."""
         b = Procedure(name, parameters, result, target=self.target)
         yield b
-        self.functions.append(b.finish(linkage="external" if name.startswith("tolk_") else "internal"))
+        exported = exported or name.startswith("tolk_")
+        self.functions.append(b.finish(linkage="external" if exported else "internal"))
         self.symbols.update(b.globals)

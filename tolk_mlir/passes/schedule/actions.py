@@ -182,9 +182,11 @@ def cluster(schedule: Schedule, outline: Outline) -> Schedule:
     return _request(schedule, "cluster")
 
 
-def alternate(schedule: Schedule, outline: Outline) -> Schedule:
+def alternate(schedule: Schedule, outline: Outline, when: Phrase = ()) -> Schedule:
     """`alternate()`: under `pipeline(n, tma)`, warpgroups take turns at the arithmetic between two dots."""
-    return _request(schedule, "alternate")
+    if when not in ((), ("early",)):
+        refuse(outline, "alternate", f"expected early or nothing, not '{_text(when)}'")
+    return _request(schedule, "alternate", *when)
 
 
 VERBS: dict[str, Callable[..., Schedule]] = {
@@ -238,7 +240,7 @@ def _check(schedule: Schedule, outline: Outline) -> None:
             refuse(outline, "parallel", f"tasks along {axis} would write the same elements")
     for loop in outline.loops:
         axis = loop.axis.data
-        if isinstance(loop, kernel.SerialOp) and schedule.granule(axis) > 1:
+        if isinstance(loop, kernel.SerialOp) and schedule.granule(axis) > 1 and not outline.scan_step(loop):
             refuse(outline, "serial", f"{axis} is serial, so it cannot have a tile")
         for result in loop.results:
             for other in axes_of(loop.results) - named_of(result).axes:

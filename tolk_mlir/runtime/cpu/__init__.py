@@ -32,22 +32,26 @@ class CpuExecutable(Executable):
     def attempt(self, *arrays: Any) -> tuple[Any, ...] | None:
         results = self._serial(*arrays)
         if results is None:
-            shapes = [array.shape if type(array) is np.ndarray else None for array in arrays]
-            return self._calls.get((settings.THREADS.value, *shapes), _decline)(*arrays)
+            return self._calls.get(self._key(arrays), _decline)(*arrays)
         return results
+
+    def _key(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        shapes = [array.shape if type(array) is np.ndarray else None for array in arrays]
+        for number in self._loaded.positions:
+            shapes[number : number + 1] = [None]
+        return settings.THREADS.value, *shapes
 
     def __call__(self, *arrays: Any) -> tuple[Any, ...]:
         results = self.attempt(*arrays)
         if results is not None:
             return results
         plan, given = self._bind(arrays)
-        threads = settings.THREADS.value
-        key = (threads, *plan.shapes[: len(given)])
+        key = self._key(given)
         call = self._calls.get(key)
         if call is None:
             if len(self._calls) >= CACHED_PLANS:
                 self._calls = {}
-            call = self._calls[key] = self._loaded.call(plan, threads)
+            call = self._calls[key] = self._loaded.call(plan, settings.THREADS.value)
             if all(useful_threads(step) == 1 for step in plan.steps):
                 self._serial = call
         return self._run(call, given)
@@ -87,9 +91,10 @@ class CpuDevice(Device):
         self.target = get_target("host")
 
     def load(self, program: Program) -> Executable:
-        wanted = get_target(program.target)
-        if wanted.family != "cpu" or not wanted.features <= self.target.features:
+        missing = sorted(set(program.features) - self.target.features)
+        if missing or get_target(program.target).family != "cpu":
             detail = f"this CPU cannot run code compiled for {program.target}"
+            detail += f", as it lacks {', '.join(missing)}" if missing else ""
             raise CauseAt(Phase.BACKEND_LINK, Unsupported("target", detail))
         return CpuExecutable(program)
 

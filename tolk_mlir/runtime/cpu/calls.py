@@ -16,19 +16,12 @@ from tolk_mlir.artifact.support import Call
 from tolk_mlir.outcome import DeviceMemoryExhausted
 from tolk_mlir.runtime.binding import Plan, Step, dense
 from tolk_mlir.runtime.cpu.loader import load_object
+from tolk_mlir.runtime.cpu.positions import allowed_values, positions_of
 from tolk_mlir.runtime.cpu.support import load_support
 from tolk_mlir.runtime.device import INDEX_MESSAGE
 
 NativeCall = Callable[..., tuple[Any, ...] | None]
 
-# What one core does in a second, at about its best. They decide only how many threads to use.
-_OPERATIONS_PER_SECOND = 60e9
-_BYTES_PER_SECOND = 60e9
-_LEAST_SECONDS_PER_THREAD = 3e-6
-_LEAST_SECONDS_PER_CHUNK = 2e-6
-_MOST_CHUNKS_PER_THREAD = 64
-_LEAST_SECONDS_TO_WAKE = 80e-6
-"""Waking a thread costs the caller up to 15 µs, and the thread arrives later still."""
 _LEAST_SECONDS_WITHOUT_GIL = 200e-6
 """Taking the GIL back from a busy thread costs 5 ms."""
 _ADDRESSABLE = 1 << 56
@@ -40,15 +33,15 @@ class _Record(np.ndarray[Any, Any]):
 
 
 def _seconds(step: Step) -> float:
-    return step.operations / _OPERATIONS_PER_SECOND + step.traffic / _BYTES_PER_SECOND
+    return step.operations / abi.OPERATIONS_PER_SECOND + step.traffic / abi.BYTES_PER_SECOND
 
 
 def useful_threads(step: Step) -> int:
-    return max(min(int(_seconds(step) / _LEAST_SECONDS_PER_THREAD), step.tasks, abi.MOST_THREADS), 1)
+    return max(min(int(_seconds(step) / abi.LEAST_SECONDS_PER_THREAD), step.tasks, abi.MOST_THREADS), 1)
 
 
 def _chunks(step: Step, threads: int) -> int:
-    each = min(int(_seconds(step) / threads / _LEAST_SECONDS_PER_CHUNK), _MOST_CHUNKS_PER_THREAD)
+    each = min(int(_seconds(step) / threads / abi.LEAST_SECONDS_PER_CHUNK), abi.MOST_CHUNKS_PER_THREAD)
     return min(step.tasks, max(each, 1) * threads, abi.MOST_CHUNKS)
 
 
@@ -65,6 +58,7 @@ class LoadedProgram:
 
     def __init__(self, program: Program) -> None:
         self.program = program
+        self.positions = positions_of(program)
         self._support = load_support(program.support)
         self._libraries = [load_object(kernel.code, [kernel.name]) for kernel in program.kernels]
         self._constants = {
@@ -107,17 +101,24 @@ class LoadedProgram:
         places = {number: (abi.WORKSPACE_BASE, arena + offset) for number, offset in enumerate(plan.offsets)}
         places |= {number: (abi.NO_BASE, array.ctypes.data) for number, array in self._constants.items()}
         places |= {number: (base, 0) for base, number in enumerate(arrays, abi.FIRST_ARRAY_BASE)}
+        allowed = {name: allowed_values(program, name, plan.symbols) for name in self.positions.values()}
+        bases = {name: places[number] for number, name in self.positions.items() if len(allowed[name]) > 1}
 
         def array_row(number: int) -> tuple[int, ...]:
             buffer, shape = program.buffers[number], plan.shapes[number]
             flags = abi.DENSE | abi.WRITEABLE * (buffer.storage is Storage.UPDATED)
-            return id(buffer.dtype.numpy), len(shape), words(shape), plan.nbytes[number], flags
+            span = 0
+            if number in self.positions:
+                values = allowed[self.positions[number]]
+                shape, span = (values.start, 0), len(values) - 1
+            return id(buffer.dtype.numpy), len(shape), words(shape), plan.nbytes[number], flags, span
 
         def step_row(step: Step, share: int, ahead: float) -> tuple[int, ...]:
             kernel = self._libraries[step.kernel][program.kernels[step.kernel].name]
+            sizes = zip(program.kernels[step.kernel].sizes, step.sizes, strict=True)
             recipe = [
                 *(places[number] for number in step.buffers),
-                *((abi.NO_BASE, size) for size in step.sizes),
+                *(bases.get(name, (abi.NO_BASE, size)) for name, size in sizes),
             ]
             return (
                 kernel,
@@ -127,7 +128,7 @@ class LoadedProgram:
                 _aligned(step.scratch),
                 len(recipe),
                 words(recipe),
-                ahead > _LEAST_SECONDS_TO_WAKE,
+                ahead > abi.LEAST_SECONDS_TO_WAKE,
             )
 
         fields = {
