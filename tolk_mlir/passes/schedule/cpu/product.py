@@ -28,6 +28,8 @@ FEW_ROWS = 24
 """Up to here a factor is read too few times to repay packing it."""
 STREAMED_DEPTH = 8
 LIGHT_EPILOGUE = 8
+LONG_SUM = 256
+"""From here, turning a ragged tile in registers as it is stored costs less than a trip through scratch."""
 TASKS_PER_CORE = 6
 ROWS_IN_SCRATCH = 96
 """Rows whose results, or copies, wait in scratch at once, when taking fewer does not mean packing again."""
@@ -117,9 +119,8 @@ class _Product:
             cost(each) for each in outline.ops if each is not op and outline.axes(each) == op.named.axes
         )
         accesses = epilogue_accesses(self.draft, op)
-        return work <= LIGHT_EPILOGUE and all(
-            access.stride(self.tile.column) in (0, 1) for access in accesses
-        )
+        dense = all(access.stride(self.tile.column) in (0, 1) for access in accesses)
+        return work <= LIGHT_EPILOGUE and (dense or outline.size(self.summed) >= LONG_SUM * len(accesses))
 
     def _stage_result(self) -> None:
         """Keep the register tile for the product alone, and give the epilogue one that suits it."""
