@@ -1,21 +1,32 @@
+from functools import cache
+
 import pytest
 
 from tolk_mlir import settings
+from tolk_mlir.outcome import CauseAt
+from tolk_mlir.runtime import get_device
 
-DEVICES = ["cpu"]
+
+@cache
+def devices():
+    try:
+        get_device("cuda")
+    except CauseAt:
+        return ["cpu", "sim:sm_80"]
+    return ["cpu", "sim:sm_80", "cuda"]
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
         action="append",
-        help=f"run the tests that take a device on this one, such as cuda (default: {', '.join(DEVICES)})",
+        help="the device of the tests that take one (default: cpu, sim:sm_80, and cuda if there is a GPU)",
     )
 
 
 def pytest_generate_tests(metafunc):
     if "any_device" in metafunc.fixturenames:
-        metafunc.parametrize("any_device", metafunc.config.getoption("device") or DEVICES)
+        metafunc.parametrize("any_device", metafunc.config.getoption("device") or devices())
 
 
 @pytest.fixture

@@ -32,13 +32,15 @@ from tolk_mlir.driver.text import parse_module, print_module
 from tolk_mlir.driver.verify import verify
 from tolk_mlir.frontends.numpy.recipe import MISS
 from tolk_mlir.frontends.numpy.variant import trace_call
+from tolk_mlir.outcome import IllegalSchedule, ResourceExceeded, Unsupported
 from tolk_mlir.targets import get_target
 
 IR_STAGES = ("import", "graph", "kernel", "tile")
-STAGES = ("numpy", *IR_STAGES, "device")
+STAGES = ("numpy", *IR_STAGES, "device", "strided")
 """NumPy itself comes first: if it is refused, the tracer has built the wrong graph."""
 
 
+REFUSALS = (IllegalSchedule, ResourceExceeded, Unsupported)
 SETTINGS = {
     "REDUCEOP_SPLIT_THRESHOLD": [8, 64],
     "MAX_KERNEL_BUFFERS": [3, 4],
@@ -72,6 +74,7 @@ class Subject:
         self.target = get_target(target) if target else target_of(device)
         self.pipeline = tk.default_pipeline(self.target)
         self.variant, _ = trace_call(self.function, program.arrays, {}, program.dynamic or {}, {})
+        self.jitted = tk.jit(self.function, device=device, dynamic=program.dynamic)
         self.modules = {"import": self.variant.module}
 
     def at(self, stage):
@@ -79,7 +82,7 @@ class Subject:
             module = self.at(IR_STAGES[IR_STAGES.index(stage) - 1]).clone()
             run_passes(module, passes_to(module, self.pipeline, stage))
             if stage == "kernel" and self.schedule is not None:
-                reschedule(module, self.schedule)
+                reschedule(module, self.schedule, self.target)
             self.modules[stage] = parse_module(print_module(module))
             verify(self.modules[stage])
         return self.modules[stage]
@@ -96,6 +99,12 @@ class Subject:
         if stage == "numpy":
             with warnings.catch_warnings(action="ignore"):
                 return self.function(*arrays)
+        if stage == "strided":
+            views = list(map(_scattered, arrays))
+            results = self.jitted(*views)
+            for array, view in zip(arrays, views, strict=True):
+                array[...] = view
+            return results
         return self.compiled.run(*arrays) if stage == "device" else interpreter.run(self.at(stage), *arrays)
 
 
@@ -116,6 +125,9 @@ def failure_of(program, stages=STAGES, device="cpu", target=None, schedule=None)
                     if not verdict.ok:
                         return Failure(stage, "bad index", f"{verdict}\nat {[x.shape for x in arrays]}")
         except Exception as error:
+            # Only the later passes can tell that some GPU schedules do not fit.
+            if schedule is not None and isinstance(getattr(error, "cause", None), REFUSALS):
+                return None
             frames = traceback.extract_tb(error.__traceback__)[-3:]
             trail = " < ".join(f"{os.path.basename(f.filename)}:{f.lineno}" for f in reversed(frames))
             detail = f"{error}\n{trail} at {[x.shape for x in sized.arrays]}"
@@ -127,6 +139,11 @@ def _suits(stage, program, scheduled):
     """The interpreters take one tile or serial step at a time, which is too slow for large programs."""
     if stage == "numpy":
         return _numpy_is_accurate(program)
+    if stage == "strided":
+        # Whether a reshape is a view, and so sees a later write, depends on the strides.
+        return "reshape" not in program.source or all(
+            line[0] == "v" and "] = " not in line for line in program.lines
+        )
     values = program.values().values()
     work = max(x.size for x in values)
     if stage == "kernel":
@@ -158,13 +175,25 @@ def _other_sizes(program):
 
 
 def _with_a_bad_index(program):
-    """The arguments, with the last element of an index far out of range."""
-    indices = re.findall(r"(?:\[|:, |\.at\(\w+, \()(a\d+)[],]", program.source)
-    for name in indices:
-        if (x := program.arguments[name].copy()).size and x.dtype.name in ("int32", "int64"):
-            x.flat[-1] = np.iinfo(x.dtype).min if x.size % 2 else np.iinfo(x.dtype).max
-            return list({**program.arguments, name: x}.values())
+    """The arguments, with the last element of an index that a result depends on far out of range."""
+    for line in program.lines:
+        found = re.match(r"(v\d+) = .*?(?:\[|:, |\.at\(\w+, \()(a\d+)[],]", line)
+        if found and found[1] in program.results and program.values()[found[1]].size:
+            x = program.arguments[found[2]].copy()
+            if x.size and x.dtype.name in ("int32", "int64"):
+                x.flat[-1] = np.iinfo(x.dtype).min if x.size % 2 else np.iinfo(x.dtype).max
+                return list({**program.arguments, found[2]: x}.values())
     return None
+
+
+def _scattered(x):
+    """A copy of `x` with its axes stored in another order, some backwards and some with gaps."""
+    chooser = random.Random(str(x.shape))
+    order, steps = chooser.sample(range(x.ndim), x.ndim), [chooser.choice([1, 1, -1, 2]) for _ in x.shape]
+    base = np.zeros([x.shape[axis] * abs(step) for axis, step in zip(order, steps, strict=True)], x.dtype)
+    view = base[(*(slice(None, None, step) for step in steps), ...)].transpose(np.argsort(order))
+    view[...] = x
+    return view
 
 
 def _is_valid(program):
@@ -239,7 +268,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--stages", default=",".join(STAGES), help="which to run; the later, the slower")
     parser.add_argument("--schedules", action="store_true", help="give the kernels random schedules")
-    parser.add_argument("--large", action="store_true", help="sizes that take many blocks and threads")
+    parser.add_argument("--kind", default="any", choices=["any", "large", "products"], help="of program")
     parser.add_argument("--settings", action="store_true", help="give each program random settings")
     parser.add_argument(
         "--target", help="a CPU target other than the host's, which the host must be able to run"
@@ -258,7 +287,7 @@ def main():
             break
         print(f"seed {seed}", end="\r", file=sys.stderr)
         faulthandler.dump_traceback_later(options.patience, exit=True)
-        program, count = generate(seed, options.large), count + 1
+        program, count = generate(seed, options.kind), count + 1
         chooser = random.Random(seed)
         names = chooser.sample(list(SETTINGS), 4 * options.settings)
         bound = {name: chooser.choice(SETTINGS[name]) for name in names}

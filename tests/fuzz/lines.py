@@ -41,6 +41,11 @@ class Lines(Generator):
     def make_cast(self, name, x):
         return f"{name}.astype({spelled(self.choose(FLOATS + INTEGERS))})"
 
+    def make_eight_bit_edge(self, name, x):
+        if not is_float(x):
+            raise TypeError("only floats are stored in eight bits")
+        return f"{name}.astype(ml_dtypes.float8_{self.choose(['e4m3fn', 'e5m2'])}).astype({name}.dtype)"
+
     def mask(self, name, x):
         if self.chance(0.3):
             return self.partner(x, "bool")
@@ -274,5 +279,6 @@ class Lines(Generator):
         return self.assignment(target, self.values[target])
 
 
-def generate(seed, large=False):
-    return Lines(seed, large).program()
+def generate(seed, kind="any"):
+    lines = Lines(seed, large=kind == "large")
+    return lines.products() if kind == "products" else lines.program()

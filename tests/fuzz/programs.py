@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-SCOPE = {"np": np, "bfloat16": ml_dtypes.bfloat16, "windows": sliding_window_view}
+SCOPE = {"np": np, "ml_dtypes": ml_dtypes, "bfloat16": ml_dtypes.bfloat16, "windows": sliding_window_view}
 FLOATS = ["float32"] * 6 + ["float64", "float64", "float16", "bfloat16"]
 INTEGERS = [
     "int32",
@@ -102,6 +102,10 @@ class Generator:
         self.sizes = [self.choose(SIZES) for _ in range(3)] + [self.choose([1, 2, 3])]
         if self.chance(0.3):
             self.sizes[0] = self.choose(LONG_SIZES)
+        if self.chance(0.25):
+            # Equal sizes let more values meet, and let fusion mistake one axis for another.
+            self.sizes = [self.choose([2, 3, 4, 8, 17])] * 3 + [1]
+            self.most_lines *= self.choose([1, 2])
         if large:
             self.sizes[:3] = (
                 self.choose(sizes) for sizes in (LARGE_SIZES, LARGE_SIZES[:9], SIZES[3:] + LARGE_SIZES[:4])
@@ -109,6 +113,21 @@ class Generator:
         self.dtype = self.choose(FLOATS if self.chance(0.7) else INTEGERS)
         self.special = self.chance(0.2)
         self.arguments, self.values, self.lines, self.work = {}, {}, [], 1
+
+    def products(self):
+        """A short program around a matrix product, with the types and sizes that tensor cores take."""
+        self.dtype = self.choose(["float16", "bfloat16"] * 3 + ["float32", "int8"])
+        sizes = [1, 7, 8, 16, 24, 32, 40, 64, 64, 64, 72, 96, 100, 128, 128, 128, 129, 192, 256, 256, 328]
+        self.sizes, self.most_work = [self.choose(sizes) for _ in range(3)], 2**31
+        self.most_elements, batch = 400_000, self.choose([[], [], [2], [3], [2, 2]])
+        self.argument([*batch, *self.random.sample(self.sizes, 2)], self.dtype)
+        around = [self.make_binary, self.make_cast, self.make_slice, self.make_transpose, self.make_pad]
+        around += [self.make_reduction, self.make_reshape, self.make_where, self.make_gather, self.make_write]
+        product = self.choose([self.make_product, self.make_attention] * 3 + [self.make_convolution])
+        for make in (self.choose(around), product, self.choose(around)):
+            if make is product or self.chance(0.4):
+                self.attempt(make)
+        return self.finished()
 
     def program(self):
         makers = [name for name in dir(self) if name.startswith("make_")]
@@ -118,6 +137,9 @@ class Generator:
         for _ in range(60):
             if len(self.lines) < wanted:
                 self.attempt(getattr(self, self.choose(makers)))
+        return self.finished()
+
+    def finished(self):
         names = [name for name in self.values if name[0] == "v"]
         text = "\n".join(line.replace(line.split()[0], "") if line[0] == "v" else line for line in self.lines)
         results = [name for name in names if name not in VARIABLE.findall(text) or self.chance(0.1)]
@@ -160,10 +182,12 @@ class Generator:
             x = self.numbers.standard_normal(shape) * self.choose([1, 1, 3])
             x = np.rint(x) if self.chance(0.3) else x
             if self.special:
+                x = x * self.choose([1] * 8 + [1e-39, 1e-20, 50, 1e19, 1e37])
                 odd = self.numbers.choice([np.nan, np.inf, -np.inf, 0.0, -0.0, 6e4, 1e-7], shape)
                 x = np.where(self.numbers.random(shape) < self.choose([0.005, 0.1]), odd, x)
         name = f"a{len(self.arguments)}"
-        self.arguments[name] = np.asarray(x).astype(dtype)
+        with np.errstate(over="ignore"):
+            self.arguments[name] = np.asarray(x).astype(dtype)
         self.values[name] = self.arguments[name].copy()
         return name
 
@@ -189,6 +213,15 @@ class Generator:
 
     def partner(self, x, dtype=None):
         """An operand that broadcasts to `x`."""
+        fitting = [
+            name
+            for name, other in self.values.items()
+            if other.ndim <= x.ndim
+            and all(a in (1, b) for a, b in zip(other.shape[::-1], x.shape[::-1], strict=False))
+            and dtype in (None, other.dtype.name)
+        ]
+        if fitting and self.chance(0.4):
+            return self.choose(fitting)
         if self.chance(0.6):
             return self.shaped(x.shape, dtype)
         shape = [1 if self.chance(0.4) else size for size in x.shape[self.random.randint(0, x.ndim) :]]

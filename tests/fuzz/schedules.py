@@ -1,4 +1,4 @@
-"""Random legal schedules for a CPU, as a person or the search might write them."""
+"""Random legal schedules: any actions on a CPU, and the search's moves on a GPU."""
 
 import random
 
@@ -10,6 +10,7 @@ from tolk_mlir.outcome import CauseAt, IllegalSchedule
 from tolk_mlir.passes.schedule.actions import apply_actions
 from tolk_mlir.passes.schedule.outline import Outline
 from tolk_mlir.passes.tiling.tiler import Tiler
+from tolk_mlir.search.moves import neighbours
 
 REGISTERS = ["", "register 2", "register 3", "register 4"]
 VECTORS = ["vector 2", "vector 4", "vector 8", "vector 16", "register 2 vector 4", "register 3 vector 8"]
@@ -36,16 +37,19 @@ def _action(outline, schedule, chooser):
     )
 
 
-def reschedule(module, seed):
+def reschedule(module, seed, target):
     """Change each kernel's schedule in place, keeping every random action that is not refused."""
-    chooser = random.Random(seed)
+    chooser, on_cpu = random.Random(seed), target.family == "cpu"
     for function in module.ops:
         if not isinstance(function, kernel.FuncOp) or not function.axes.data:
             continue
         outline = Outline(function)
-        actions = function.schedule.data if chooser.random() < 0.3 else ()
-        for _ in range(chooser.randint(1, 9)):
-            longer = (*actions, _action(outline, apply_actions(outline, actions), chooser))
+        actions = function.schedule.data if chooser.random() < 0.3 or not on_cpu else ()
+        for _ in range(chooser.randint(1, 9 if on_cpu else 4)):
+            if on_cpu:
+                longer = (*actions, _action(outline, apply_actions(outline, actions), chooser))
+            else:
+                longer = chooser.choice(neighbours(outline, actions, target, pad=True))
             try:
                 Tiler(outline, apply_actions(outline, longer)).function()
                 actions = longer

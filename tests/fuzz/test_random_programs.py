@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fuzz import failure_of, shrink
+from fuzz import STAGES, failure_of, shrink
 from lines import generate
 from programs import Program
 
@@ -40,3 +40,14 @@ def test_a_failure_shrinks_to_its_line():
     program = next(p for p in map(generate, range(100)) if len(p.lines) > 4 and "np.pad" in p.lines[2])
     small = shrink(replace(program, symbols=()), lambda candidate: "np.pad" in candidate.source)
     assert len(small.lines) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "symbols"),
+    [
+        pytest.param("v0 = np.sign(a0.sum().astype(np.int16)).transpose([])", (), id="a scalar's astype"),
+        pytest.param("v0 = a0[np.clip(a0, 0, a0.shape[0] - 1)]", (5,), id="a size compared with 2**63"),
+    ],
+)
+def test_past_failure(line, symbols):
+    assert_right(Program({"a0": np.arange(5) * 2 - 3}, (line,), ("v0",), symbols), *STAGES)

@@ -33,6 +33,7 @@ from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Tensor, TensorType
 from tolk_mlir.dialects.syntax import SyntaxOp
 from tolk_mlir.outcome import Phase, Unsupported, raise_cause
+from tolk_mlir.support.limits import MOST_GRAPH_OPS
 from tolk_mlir.support.location import Location
 
 ACTIVE: ContextVar[Graph | None] = ContextVar("graph", default=None)
@@ -55,6 +56,12 @@ def user_location() -> Location:
 def refuse(feature: str, detail: str) -> NoReturn:
     graph = ACTIVE.get()
     raise_cause(Phase.IMPORT, Unsupported(feature, detail), (graph and graph.origin) or user_location())
+
+
+def _within_limits(tensor: Tensor) -> Tensor:
+    if excess := tensor.excess():
+        refuse("limit", excess)
+    return tensor
 
 
 def identifier(text: str) -> str:
@@ -127,7 +134,7 @@ class Graph:
         return name
 
     def add_argument(self, name: str, tensor: Tensor) -> SSAValue:
-        argument = self.block.insert_arg(TensorType.new(tensor), len(self.block.args))
+        argument = self.block.insert_arg(TensorType.new(_within_limits(tensor)), len(self.block.args))
         argument.name_hint = self.unique(identifier(name))
         return argument
 
@@ -139,7 +146,9 @@ class Graph:
         /,
         **properties: Any,
     ) -> Operation:
-        op = kind.make(operands, results, **properties)
+        if len(self._ops) >= MOST_GRAPH_OPS:
+            refuse("limit", f"a graph may have at most {MOST_GRAPH_OPS:,} ops: compile one step of the loop")
+        op = kind.make(operands, [*map(_within_limits, results)], **properties)
         self._ops[op] = self.prefix + op.name.removeprefix("tolk."), self.origin or user_location()
         return op
 
@@ -148,7 +157,8 @@ class Graph:
 
     def proves(self, value: Index) -> bool:
         """Whether `value >= 0` for all sizes that the graph accepts, as far as can be told."""
-        if value.is_constant:
+        # No size comes near the ends of an i64, which is what `np.clip` compares one with.
+        if value.is_constant or abs(value.offset) >= 2**62:
             return value.offset >= 0
         return value in self.requirements or self._ranges.interval(value)[0] >= 0
 
