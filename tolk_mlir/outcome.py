@@ -214,16 +214,15 @@ class InvalidProgram(TolkError, ValueError):
     """The program, its schedule or its arguments cannot be accepted."""
 
 
-class DeviceMemoryExhausted(RuntimeError):
-    """What every allocator raises. `free` is read after the refusal."""
+class DeviceMemoryExhausted(UserError, RuntimeError):
+    """What every allocator raises, with a `ResourceExceeded` cause. `free` is read after the refusal."""
 
     def __init__(self, backend: str, requested: int, free: int | None, detail: str) -> None:
-        super().__init__(backend, requested, free, detail)
+        room = "" if free is None else f" ({free} are free)"
+        message = f"{backend} cannot allocate {requested} bytes{room}: {detail}"
+        super().__init__(Phase.LAUNCH, ResourceExceeded(Resource.DEVICE_MEMORY, requested, free, message))
+        self.args = backend, requested, free, detail
         self.backend, self.requested, self.free, self.detail = backend, requested, free, detail
-
-    def __str__(self) -> str:
-        free = "" if self.free is None else f" ({self.free} are free)"
-        return f"{self.backend} cannot allocate {self.requested} bytes{free}: {self.detail}"
 
 
 @dataclass(frozen=True)
@@ -317,6 +316,8 @@ def protect(
     """Runs `thunk`. A failure is one candidate's (`Classified`), or ends the search (`Fatal`)."""
     try:
         return Ok(thunk())
+    except DeviceMemoryExhausted as error:
+        return Classified(vars(error).get("_tolk_phase", phase), error.cause)
     except (CauseAt, TolkError) as error:
         if uncontainable(error.phase, error.cause):
             public = public_error(error) if isinstance(error, CauseAt) else error
@@ -329,9 +330,6 @@ def protect(
         broken_invariant = isinstance(error, AssertionError | RecursionError)
         if isinstance(error, _NEVER_CONTAINED):
             return fatal
-        if isinstance(error, DeviceMemoryExhausted):
-            cause = ResourceExceeded(Resource.DEVICE_MEMORY, error.requested, error.free, str(error))
-            return Classified(phase, cause)
         if broken_invariant and provenance is not Provenance.CACHE_REPLAY:
             return fatal
         if phase is Phase.PREFLIGHT:

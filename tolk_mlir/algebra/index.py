@@ -14,6 +14,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from tolk_mlir.outcome import CauseAt, Phase, Unsupported
+from tolk_mlir.support.limits import LONGEST_INDEX, MOST_TERMS
+
 Monomial = tuple[str, ...]
 """A sorted product of atoms. An atom is a variable's name or a `Call`."""
 
@@ -30,6 +33,8 @@ class Call(str):
             text = f"({left} {kind} {right})"
         else:
             text = f"{kind}({', '.join(map(str, args))})"
+        if len(text) > LONGEST_INDEX:
+            raise _too_large(f"be over {LONGEST_INDEX:,} characters long")
         self = super().__new__(cls, text)
         self.kind, self.args = kind, args
         return self
@@ -210,6 +215,8 @@ class Index:
             return Index(tuple((m, c * scale) for m, c in self.terms), self.offset * scale) if scale else ZERO
         if not self.terms:
             return other * self
+        if len(self.terms) * len(other.terms) > MOST_TERMS:
+            raise _too_large(f"have over {MOST_TERMS:,} terms")
         terms: dict[Monomial, int] = {}
         for left, a in (*self.terms, ((), self.offset)):
             for right, b in (*other.terms, ((), other.offset)):
@@ -303,6 +310,15 @@ Condition = tuple[Index, ...]
 ZERO = Index((), 0)
 ONE = Index((), 1)
 NEVER: Condition = (Index((), -1),)
+
+
+def _too_large(how: str) -> CauseAt:
+    return CauseAt(Phase.TRANSFORM, Unsupported("limit", f"an index expression would {how}"))
+
+
+def is_tangled(position: Iterable[Index]) -> bool:
+    """Whether to stop following views here: each reshape of a transposed array may double a position."""
+    return sum(len(atom) for place in position for monomial, _ in place.terms for atom in monomial) > 500
 
 
 def variables_of(atom: str) -> frozenset[str]:

@@ -118,6 +118,11 @@ class Ranges:
         """Whether `value >= 0` is proved. False means only that we found no proof."""
         return self._prove(Index.of(value), depth=3)
 
+    def inside(self, place: Index, extent: Index) -> bool:
+        """Whether `0 <= place < extent` is proved, without taking a symbolic divisor to be positive."""
+        divisors = (atom.args[1] - 1 for atom in place.calls() if atom.kind in ("floordiv", "mod"))
+        return all(map(self.nonnegative, (place, extent - 1 - place, *divisors)))
+
     def _prove(self, value: Index, depth: int) -> bool:
         low, high = self.interval(value)
         if low >= 0 or high < 0 or not depth:

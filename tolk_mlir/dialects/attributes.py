@@ -26,6 +26,7 @@ from tolk_mlir.algebra.index import Condition, Index, Shape, product
 from tolk_mlir.algebra.layout import Digit, Layout, Level
 from tolk_mlir.artifact.program import Requirement
 from tolk_mlir.dialects.index_syntax import read_comparison, read_index, read_name, write_comparison
+from tolk_mlir.support.limits import MOST_ELEMENTS, MOST_RANK
 
 T = TypeVar("T")
 
@@ -82,6 +83,14 @@ class Tensor(NamedTuple):
     def size(self) -> Index:
         return product(self.shape)
 
+    def excess(self) -> str | None:
+        """How it passes a limit, if it does."""
+        if len(self.shape) > MOST_RANK:
+            return f"a tensor may have at most {MOST_RANK} dimensions, not {len(self.shape)}"
+        if math.prod([extent.offset or 1 for extent in self.shape]) > MOST_ELEMENTS:
+            return f"{self} is too large: a tensor may have at most 2**{MOST_ELEMENTS.bit_length() - 1} elements"
+        return None
+
     def __str__(self) -> str:
         return f"{self.dtype}{write_list('[]', self.shape)}"
 
@@ -98,6 +107,8 @@ class TensorType(TextAttr[Tensor], TypeAttribute):
         tensor = Tensor(_read_dtype(parser), read_list(parser, "[]", read_index))
         if any(extent.is_constant and extent.offset < 0 for extent in tensor.shape):
             parser.raise_error(f"{tensor} has a negative dimension", start)
+        if excess := tensor.excess():
+            parser.raise_error(excess, start)
         return tensor
 
 

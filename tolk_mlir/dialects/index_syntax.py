@@ -14,11 +14,10 @@ import re
 from xdsl.parser import AttrParser
 
 from tolk_mlir.algebra.index import Index, call
+from tolk_mlir.support.limits import MOST_NESTING, MOST_RANK, MOST_TERMS
 
 _FUNCTIONS = {"min": 2, "max": 2, "bits": 1}
 _RESERVED = {"floordiv", "mod", *_FUNCTIONS}
-_MOST_NESTING = 64
-_MOST_TERMS = 1000
 
 
 def is_variable_name(name: str) -> bool:
@@ -34,10 +33,17 @@ def read_name(parser: AttrParser) -> str:
 
 
 def read_index(parser: AttrParser, depth: int = 0) -> Index:
-    value = _read_term(parser, depth)
+    start, value = parser.pos, _read_term(parser, depth)
     while sign := parser.parse_optional_punctuation("+") or parser.parse_optional_punctuation("-"):
         value += _read_term(parser, depth) * (1 if sign == "+" else -1)
+        _check_size(parser, value, start)
     return value
+
+
+def _check_size(parser: AttrParser, value: Index, start: int) -> None:
+    terms = (*value.terms, ((), value.offset))
+    if len(terms) > MOST_TERMS // 10 or any(len(atoms) > MOST_RANK or abs(n) >= 2**63 for atoms, n in terms):
+        parser.raise_error("this index expression is too large", start)
 
 
 def _read_term(parser: AttrParser, depth: int) -> Index:
@@ -54,14 +60,13 @@ def _read_term(parser: AttrParser, depth: int) -> Index:
             value = call(kind, (value, divisor))
         else:
             return value
-        if len(value.terms) > _MOST_TERMS or abs(value.offset) >= 2**63:
-            parser.raise_error("this index expression is too large", start)
+        _check_size(parser, value, start)
 
 
 def _read_factor(parser: AttrParser, depth: int) -> Index:
     start = parser.pos
-    if depth > _MOST_NESTING:
-        parser.raise_error(f"an index expression may nest at most {_MOST_NESTING} deep")
+    if depth > MOST_NESTING:
+        parser.raise_error(f"an index expression may nest at most {MOST_NESTING} deep")
     if parser.parse_optional_punctuation("-"):
         return -_read_factor(parser, depth + 1)
     if parser.parse_optional_punctuation("("):

@@ -31,6 +31,7 @@ from tolk_mlir.dialects.locations import location_of as location_of
 from tolk_mlir.driver.weights import load_weights
 from tolk_mlir.outcome import CauseAt, InvalidInput, Location, Phase
 from tolk_mlir.passes import multiverse
+from tolk_mlir.support.limits import MOST_NESTING
 
 # Each line is  "dialect": "module.under.tolk_mlir:Dialect".  Ours take the place of xDSL's of the same name.
 DIALECTS = {
@@ -78,6 +79,8 @@ class _LocatingParser(Parser):
         return self.lexer.input.content[max(self.pos - 256, 0) : self.pos].rstrip().endswith("loc(unknown)")
 
     def parse_operation(self) -> Operation:
+        if len(self.open_ops) > MOST_NESTING:
+            self.raise_error(f"regions may nest at most {MOST_NESTING} deep")
         self.open_ops.append(self.pos)
         op = super().parse_operation()
         _, line, column = self.locate(self.open_ops.pop())
@@ -127,9 +130,18 @@ def read_file(path: Path) -> str:
         raise CauseAt(Phase.IMPORT, InvalidInput("file", f"cannot read {path}: {error.strerror}")) from None
 
 
+class _Printer(Printer):
+    def print_string_literal(self, string: str) -> None:
+        # xDSL prints a character at a time, which for a module with locations is most of the work.
+        if string.isascii() and string.isprintable() and '"' not in string and "\\" not in string:
+            self.print_string(f'"{string}"')
+        else:
+            super().print_string_literal(string)
+
+
 def print_module(module: Operation, *, generic: bool = False, locations: bool = False) -> str:
     stream = StringIO()
-    printer = Printer(stream, print_generic_format=generic, print_debuginfo=locations)
+    printer = _Printer(stream, print_generic_format=generic, print_debuginfo=locations)
     printer.print_op(module)
     printer.print_metadata([Builtin])
     return stream.getvalue().rstrip("\n") + "\n"

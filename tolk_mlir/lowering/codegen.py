@@ -28,6 +28,15 @@ def _machine(triple: str, cpu: str, features: frozenset[str], optimize: bool) ->
     )
 
 
+@cache
+def _passes() -> Any:
+    """There is one for the process, as llvmlite never frees a pass manager."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
+
+
 def _prepare(text: str, target: Target, optimize: bool) -> tuple[Any, Any]:
     machine = _machine(target.triple, target.cpu, target.features, optimize)
     header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
@@ -38,10 +47,7 @@ def _prepare(text: str, target: Target, optimize: bool) -> tuple[Any, Any]:
         cause = BackendRejected("llvm", "verify", Severity.COMPILER_BUG, str(error).strip())
         raise CauseAt(Phase.BACKEND_COMPILE, cause) from None
     if optimize:
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        _passes().run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return machine, module
 
 

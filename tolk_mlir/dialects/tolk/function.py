@@ -14,6 +14,7 @@ from tolk_mlir.dialects.attributes import TensorType
 from tolk_mlir.dialects.functions import EntryOp, tensor_of
 from tolk_mlir.dialects.syntax import SyntaxOp, require
 from tolk_mlir.dialects.tolk.base import GraphOp
+from tolk_mlir.support.limits import MOST_GRAPH_OPS
 
 
 @irdl_op_definition
@@ -26,6 +27,7 @@ class FuncOp(EntryOp):
     def verify_(self) -> None:
         super().verify_()
         require(isinstance(self.block.last_op, ReturnOp), "a function must end with tolk.return")
+        require(len(self.block.ops) <= MOST_GRAPH_OPS, f"a graph may have at most {MOST_GRAPH_OPS:,} ops")
         for symbol in self.symbols:
             require(
                 not re.fullmatch(r"d\d+|round", symbol), f"'{symbol}' is reserved, and cannot name a size"

@@ -125,7 +125,7 @@ def fold_gather(editor: Editor, op: tolk.GatherOp) -> SSAValue | None:
     position = []
     for index, extent in zip(op.indices, shape_of(op.input), strict=False):
         place = index_of(index)
-        if place is None or not (ranges.nonnegative(place) and ranges.nonnegative(extent - 1 - place)):
+        if place is None or not ranges.inside(place, extent):
             return None
         position.append(place)
     position += tolk.coordinates(len(op.tensor.shape))[len(picked) :]

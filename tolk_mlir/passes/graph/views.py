@@ -12,7 +12,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.algebra.index import ZERO, Index, Shape
+from tolk_mlir.algebra.index import ZERO, Index, Shape, is_tangled
 from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import tolk
 from tolk_mlir.passes.graph.editor import dtype_of, inputs_of, operator_of
@@ -51,7 +51,7 @@ def resolve(
     value, position = element
     for _ in range(LONGEST_CHAIN):
         owner = value.owner
-        if isinstance(owner, tolk.ViewOp):
+        if isinstance(owner, tolk.ViewOp) and not is_tangled(position):
             position = tuple(map(ranges.simplify, owner.source(position, ranges)))
         elif operator_of(value) != "cast" or not (
             through_cast and through_cast(dtype_of(inputs_of(value)[0]), dtype_of(value))
