@@ -3,7 +3,9 @@
     python -m benchmarks.models [--models gpt2 ...] [--runners tolk ...] [--profile]
 
 Each runner has a process of its own and empty caches, and its result is checked against eager PyTorch's.
-`--profile` adds the slowest kernels of our runners.
+`--profile` adds the slowest kernels of our runners. The ONNX runners take the published ONNX MiniLM, whose sizes
+are symbolic, and `torch.onnx`'s export of the others; their first call includes reading the file, and their
+memory includes PyTorch's copy of the model.
 """
 
 import argparse
@@ -18,6 +20,7 @@ from collections import defaultdict
 
 import torch
 
+from benchmarks import with_onnx
 from benchmarks.cpu import KEEP_FREED_MEMORY
 from benchmarks.measure import median_seconds
 
@@ -52,22 +55,26 @@ RUNNERS = {
     "inductor-frozen": inductor_frozen,
     "tolk": lambda model: torch.compile(model, backend="tolk"),
     "tolk-frozen": lambda model: torch.compile(model, backend="tolk", options={"freeze": True}),
+    "onnxruntime": with_onnx.onnxruntime_runner,
+    "tolk-onnx": with_onnx.tolk_runner,
 }
 
 
-def slowest_kernels(call, count=16):
+def slowest_kernels(call, known_runs, count=16):
     from tolk_mlir.frontends.torch import record
 
     with record() as runs:
         call()
     totals = defaultdict(list)
-    for lowered, arguments in runs:
+    for lowered, arguments in known_runs() if known_runs else runs:
         for rows in zip(*(lowered.profile(*arguments) for _ in range(5)), strict=True):
             totals[rows[0].kernel].append(min(rows, key=lambda row: row.seconds))
     lines = []
     for name, rows in sorted(totals.items(), key=lambda item: -sum(row.seconds for row in item[1]))[:count]:
         seconds, operations = sum(row.seconds for row in rows), sum(row.operations for row in rows)
-        lines.append(f"  {seconds * 1e3:7.2f} ms {len(rows):3} launches {operations / seconds / 1e9:5.0f} GFLOP/s  {name}")
+        lines.append(
+            f"  {seconds * 1e3:7.2f} ms {len(rows):3} launches {operations / seconds / 1e9:5.0f} GFLOP/s  {name}"
+        )
     return lines
 
 
@@ -79,7 +86,7 @@ def measure(model_name, runner, seconds, profile):
     torch.manual_seed(0)
     model, inputs = MODELS[model_name](transformers)
     expected = model(**inputs)[0]
-    compiled = RUNNERS[runner](model)
+    compiled = RUNNERS[runner](with_onnx.file_of(model_name, model, inputs) if "onnx" in runner else model)
 
     def call():
         return compiled(**inputs)[0]
@@ -90,7 +97,11 @@ def measure(model_name, runner, seconds, profile):
     each, result = median_seconds(call, seconds)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     error = ((result - expected).abs().max() / expected.abs().max()).item()
-    kernels = slowest_kernels(call) if profile and runner.startswith("tolk") else []
+    kernels = (
+        slowest_kernels(call, getattr(compiled, "runs", None))
+        if profile and runner.startswith("tolk")
+        else []
+    )
     return {"seconds": each, "first": first, "peak": peak, "error": error, "kernels": kernels}
 
 
@@ -100,7 +111,9 @@ def in_own_process(model, runner, options):
         environment = os.environ | caches | ({} if runner.startswith("tolk") else KEEP_FREED_MEMORY)
         job = json.dumps([model, runner, options.seconds, options.profile])
         command = [sys.executable, "-m", "benchmarks.models", "--job", job]
-        output = subprocess.run(command, env=environment, check=True, text=True, stdout=subprocess.PIPE).stdout
+        output = subprocess.run(
+            command, env=environment, check=True, text=True, stdout=subprocess.PIPE
+        ).stdout
     return json.loads(output.splitlines()[-1])
 
 
@@ -122,8 +135,15 @@ def main():
             row = in_own_process(model, runner, options)
             right = row["error"] <= TOLERANCE
             wrong |= not right
-            figures = f"{row['seconds'] * 1e3:10.1f}{row['first']:10.1f}{row['peak']:10.0f}{row['error']:9.0e}"
-            print(f"{model:10}{runner:17}{figures}{'' if right else '  WRONG'}", *row["kernels"], sep="\n", flush=True)
+            figures = (
+                f"{row['seconds'] * 1e3:10.1f}{row['first']:10.1f}{row['peak']:10.0f}{row['error']:9.0e}"
+            )
+            print(
+                f"{model:10}{runner:17}{figures}{'' if right else '  WRONG'}",
+                *row["kernels"],
+                sep="\n",
+                flush=True,
+            )
     return wrong
 
 

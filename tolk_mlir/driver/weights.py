@@ -66,7 +66,7 @@ def load_weights(module: ModuleOp, folder: Path) -> None:
 
 
 class WeightsFile:
-    """Collects the large constants of modules that are about to be printed. With no name, they are left out."""
+    """Takes the large constants of modules about to be printed. With no name, they are just left out."""
 
     def __init__(self, name: str) -> None:
         self.name = name

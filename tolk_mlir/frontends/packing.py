@@ -51,6 +51,14 @@ def _moved(editor: Editor, value: SSAValue, source: int, destination: int) -> SS
     return value if source == destination else editor.make(tolk.PermuteOp, [value], moved, order=tuple(order))
 
 
+def _joins_heads(value: SSAValue) -> bool:
+    """Whether the last axis is made of several that a transpose has brought together. Whatever computes them can
+    store them so at no cost, and the product then sums along one run of memory."""
+    op = value.owner
+    is_joined = isinstance(op, tolk.ReshapeOp) and isinstance(op.input.owner, tolk.PermuteOp)
+    return is_joined and shape_of(op.operands[0])[-1] not in (1, shape_of(value)[-1])
+
+
 def _pack(editor: Editor, op: tolk.ContractOp, side: int, target: Target) -> tuple[SSAValue, int] | None:
     """The product from packed weights, and which of its axes lies last in memory."""
     labels, weight, other = op.labels.data, op.operands[side], op.operands[1 - side]
@@ -74,6 +82,7 @@ def _pack(editor: Editor, op: tolk.ContractOp, side: int, target: Target) -> tup
     position = [places[panel] * width + places[label] if label == column else places[label] for label in own]
     packed = editor.materialize(editor.view(weight, position, tuple(extents[label] for label in order)))
     result = (*(label for label in labels.result if label != column), panel, column)
+    other = editor.materialize(other) if _joins_heads(other) else other
     total = editor.contract(other, packed, Labels(others, order, result), op.tensor.dtype)
     total.name_hint = op.result.name_hint
     return _moved(editor, editor.reshape(total, tuple(whole)), len(whole) - 1, axis), axis

@@ -32,7 +32,7 @@ __all__ = ["PreparedModel", "import_file", "prepare", "run_model", "run_node", "
 def prepare(
     model: ModelLike, device: str = "CPU", *, pipeline: PipelineLike = None, **_: Any
 ) -> PreparedModel:
-    """From a `ModelProto`, its bytes, or a path. As the interface asks, other back ends' options are ignored."""
+    """From a `ModelProto`, its bytes, or a path. Options meant for other back ends are ignored."""
     return PreparedModel(Model(model), device.lower(), pipeline)
 
 
@@ -77,8 +77,8 @@ def import_file(
 ) -> ModuleOp:
     """The model as a graph, with its weights as constants. `sizes` has typical values of symbols.
 
-    `given` has arrays for any of the inputs, under their names in the model or in the graph. One that decides a
-    shape must be there, and becomes a constant. The others are left in `given`, under the graph's names.
+    `given` has arrays for any of the inputs, under their names in the model or in the graph. One that
+    decides a shape must be there, and becomes a constant. The others stay, under the graph's names.
     """
     model, given = Model(path), {} if given is None else given
     names = {identifier(str(item.name)): item.name for item in model.graph.input}

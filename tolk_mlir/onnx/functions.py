@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx
 from onnx import FunctionProto, NodeProto
-from onnx.defs import OpSchema
 
+from tolk_mlir.algebra.index import Index
+from tolk_mlir.onnx.known import fixed
 from tolk_mlir.onnx.operators.registry import Item
 from tolk_mlir.ops.graph import refuse
 from tolk_mlir.ops.values import Value
 
 
-def has_body(schema: OpSchema) -> bool:
-    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+def has_body(schema: Any) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def _type_of(item: Item) -> onnx.TypeProto:
+def _type_of(item: Item, size: Callable[[Index], int | str]) -> onnx.TypeProto:
     if isinstance(item, Value):
-        shape = [int(extent) if extent.is_constant else str(extent) for extent in item.shape]
-        return onnx.helper.make_tensor_type_proto(
-            onnx.helper.np_dtype_to_tensor_dtype(item.dtype.numpy), shape
-        )
-    return onnx.helper.make_sequence_type_proto(_type_of(item[0])) if item else onnx.TypeProto()
+        code = onnx.helper.np_dtype_to_tensor_dtype(item.dtype.numpy)
+        return onnx.helper.make_tensor_type_proto(code, list(map(size, item.shape)))
+    return onnx.helper.make_sequence_type_proto(_type_of(item[0], size)) if item else onnx.TypeProto()
+
+
+def _named(size: Index) -> int | str:
+    return int(size) if size.is_constant else str(size)
 
 
 def _nearest(available: Sequence[int], opset: int) -> int:
@@ -31,28 +35,28 @@ def _nearest(available: Sequence[int], opset: int) -> int:
     return max((number for number in available if number <= opset), default=min(available))
 
 
-def body_of(schema: OpSchema, opset: int, node: NodeProto, inputs: Sequence[Item]) -> FunctionProto:
-    """`node` has no references among its attributes."""
-    if schema.has_function:  # type: ignore[attr-defined]
-        number = _nearest(schema.function_opset_versions, opset)  # type: ignore[attr-defined]
-        data = schema.get_function_with_opset_version(number)  # type: ignore[attr-defined]
-    else:
-        number = _nearest(schema.context_dependent_function_opset_versions, opset)  # type: ignore[attr-defined]
-        # The bodies are built by native code, which trusts its node.
+def _built_for(schema: Any, opset: int, node: NodeProto, inputs: Sequence[Item]) -> FunctionProto:
+    # The body is built by native code, which trusts its node. The checker would not know a subgraph's scope.
+    if not any(attribute.HasField("g") for attribute in node.attribute):
         context = onnx.checker.C.CheckerContext()
         context.ir_version, context.opset_imports = onnx.IR_VERSION, {schema.domain: opset}
-        if all(attribute.type != onnx.AttributeProto.GRAPH for attribute in node.attribute):
-            onnx.checker.check_node(node, context)
-        types = [_type_of(item).SerializeToString() for item in inputs]
-        data = schema.get_context_dependent_function_with_opset_version(
-            number, node.SerializeToString(), types
-        )  # type: ignore[attr-defined]
-    function = FunctionProto.FromString(data)
-    if not function.node:
-        refuse(schema.name, "ONNX does not define it for these inputs and attributes")
-    function.attribute_proto.extend(
-        onnx.AttributeProto.FromString(a.default_value.SerializeToString())
-        for a in schema.attributes.values()
-        if a.default_value.name
-    )
-    return function
+        onnx.checker.check_node(node, context)
+    number = _nearest(schema.context_dependent_function_opset_versions, opset)
+    for size in (_named, fixed):
+        types = [_type_of(item, size).SerializeToString() for item in inputs]
+        build = schema.get_context_dependent_function_with_opset_version
+        try:
+            data = build(number, node.SerializeToString(), types)
+        except (onnx.shape_inference.InferenceError, RuntimeError) as error:
+            raise ValueError(error) from None
+        if (function := FunctionProto.FromString(data)).node:
+            return function
+    refuse(schema.name, "ONNX does not define it for these inputs and attributes")
+
+
+def body_of(schema: Any, opset: int, node: NodeProto, inputs: Sequence[Item]) -> FunctionProto:
+    """`schema` is an `OpSchema`, whose stub lacks its functions. No attribute of `node` is a reference."""
+    if not schema.has_function:
+        return _built_for(schema, opset, node, inputs)
+    number = _nearest(schema.function_opset_versions, opset)
+    return FunctionProto.FromString(schema.get_function_with_opset_version(number))

@@ -11,21 +11,21 @@ import dataclasses
 import re
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
-from onnx.defs import OpSchema
 from xdsl.dialects.builtin import ModuleOp
 
+from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import Index
-from tolk_mlir.onnx import functions
+from tolk_mlir.onnx import functions, schemas
 from tolk_mlir.onnx.model import ELEMENT_TYPES, Array, Model, domain_of, malformed, versions
+from tolk_mlir.onnx.operators.packed import FOUR_BITS, four_bit_values
 from tolk_mlir.onnx.operators.registry import (
     CONVERTERS,
-    NEWEST_OPSET,
     Body,
     Importing,
     Item,
@@ -63,60 +63,15 @@ class _Scope(NamedTuple):
     depth: int = 0
 
 
-class _Operator(NamedTuple):
-    schema: OpSchema
-    defaults: list[AttributeProto]
-    types: list[str]
-    """The type variable of each input; the last serves any further ones."""
-    is_homogeneous: bool
-    attributes: frozenset[str]
-
-
-@cache
-def _operator(domain: str, name: str, opset: int) -> _Operator | None:
-    if not (isinstance(name, str) and isinstance(domain, str) and 0 < opset < 2**31):
-        return None
-    if not onnx.defs.has(name, opset, domain):
-        return None
-    schema = onnx.defs.get_schema(name, opset, domain)
-    if not ((not domain and name in CONVERTERS) or functions.has_body(schema)):
-        return None
-    defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
-    inputs = schema.inputs
-    return _Operator(
-        schema,
-        defaults,
-        [i.type_str for i in inputs],
-        all(i.is_homogeneous for i in inputs),
-        frozenset(schema.attributes),
-    )
-
-
-def _find(node: NodeProto, opsets: Mapping[str, int]) -> _Operator:
-    domain = domain_of(node.domain)
-    if domain not in opsets:
-        malformed(f"the model imports no opset for the domain {domain or 'ai.onnx'!r}")
-    found = _operator(domain, node.op_type, opsets[domain])
-    if found is None or (not domain and found.schema.since_version > NEWEST_OPSET):
-        where = f"{domain or 'ai.onnx'!r} opset {opsets[domain]}"
-        refuse("operator", f"the operator {node.op_type!r} of {where} is not supported")
-    return found
+def _input_type(info: ValueInfoProto) -> DType:
+    if not info.type.HasField("tensor_type"):
+        refuse("sequence", f"the input {info.name!r} is not a tensor, and only tensors can be inputs")
+    return element_type(info.type.tensor_type.elem_type)
 
 
 def _describe(node: NodeProto) -> str:
     kind = node.op_type if str(node.op_type).isidentifier() else repr(node.op_type)
     return f"{kind} node {node.name or next(iter(node.output), '')!r}"
-
-
-def _check_types(operator: _Operator, inputs: Sequence[Item]) -> None:
-    """The op library would promote what ONNX forbids to mix."""
-    if not operator.schema.min_input <= len(inputs) <= operator.schema.max_input:
-        raise ValueError(f"it cannot take {len(inputs)} inputs")
-    bound = {}
-    for position, item in enumerate(inputs if operator.is_homogeneous else ()):
-        variable = operator.types[min(position, len(operator.types) - 1)]
-        if isinstance(item, Value) and bound.setdefault(variable, item.dtype) is not item.dtype:
-            raise ValueError(f"its inputs must have one type, not {bound[variable]} and {item.dtype}")
 
 
 class _Importer(Importing):
@@ -138,12 +93,7 @@ class _Importer(Importing):
 
     def declare(self, info: ValueInfoProto, given: Array | None, sizes: Mapping[str, int]) -> Value:
         name, tensor = str(info.name), info.type.tensor_type
-        if not info.type.HasField("tensor_type"):
-            refuse(
-                "sequence",
-                f"the input {name!r} is not a tensor; sequences, maps and optionals cannot be inputs",
-            )
-        dtype, dimensions = element_type(tensor.elem_type), list(tensor.shape.dim)
+        dtype, dimensions = _input_type(info), list(tensor.shape.dim)
         if not tensor.HasField("shape"):
             if given is None:
                 refuse(
@@ -173,7 +123,7 @@ class _Importer(Importing):
         self.knowledge.inputs[value.ssa] = name, given
         return value
 
-    def look_up(self, name: str, scope: _Scope) -> Item:
+    def look_up(self, name: str, scope: _Scope, decodes: bool = False) -> Item:
         if not name:
             return None
         if name not in scope.values:
@@ -181,7 +131,10 @@ class _Importer(Importing):
         item = scope.values[name]
         if isinstance(item, np.ndarray):
             outer, self.prefix = self.prefix, _prefix(name)
-            item = scope.values[name] = constant(item, copy=False)
+            if decodes and item.dtype in FOUR_BITS:
+                item = four_bit_values(item)
+            else:
+                item = scope.values[name] = constant(item, copy=False)
             self.prefix = outer
         return item
 
@@ -219,7 +172,7 @@ class _Importer(Importing):
         self.prefix, self.node = outer
 
     def run_node(self, node: NodeProto, scope: _Scope) -> None:
-        inputs = [self.look_up(name, scope) for name in node.input]
+        inputs = [self.look_up(name, scope, node.op_type == "DequantizeLinear") for name in node.input]
         attributes = {
             item.name: scope.attributes[item.ref_attr_name] if item.ref_attr_name else item
             for item in node.attribute
@@ -236,10 +189,14 @@ class _Importer(Importing):
     def apply(
         self, node: NodeProto, inputs: list[Item], attributes: dict[str, AttributeProto], scope: _Scope
     ) -> Sequence[Item]:
-        operator = _find(node, scope.opsets)
+        operator = schemas.find(node, scope.opsets)
         schema = operator.schema
-        _check_types(operator, inputs)
-        if schema.domain or schema.name not in CONVERTERS:
+        operator.check_inputs(inputs)
+        # The first opsets carried this hint for a memory planner.
+        attributes.pop("consumed_inputs", None)
+        operator.check_attributes(attributes)
+        filled = operator.defaults | attributes
+        if not operator.is_converted:
             resolved = NodeProto(
                 op_type=node.op_type, domain=schema.domain, input=node.input, output=node.output
             )
@@ -247,25 +204,10 @@ class _Importer(Importing):
                 resolved.attribute.append(attribute)
                 resolved.attribute[-1].name = name
             body = functions.body_of(schema, scope.opsets[schema.domain], resolved, inputs)
-            return self.expand(body, inputs, attributes, scope)
-        converter = CONVERTERS[schema.name]
-        # The first opsets carried this hint for a memory planner.
-        attributes.pop("consumed_inputs", None)
-        options = {
-            name: self.attribute(item, scope)
-            for name, item in ({default.name: default for default in operator.defaults} | attributes).items()
-        }
-        if unknown := attributes.keys() - operator.attributes:
-            raise ValueError(f"it has no attribute {min(map(repr, unknown))} in this opset")
-        for parameter, item in zip(schema.inputs, inputs, strict=False):
-            if (
-                item is None
-                and parameter.option == OpSchema.FormalParameterOption.Single
-                and schema.name != "Identity"
-            ):
-                raise ValueError(f"its input {parameter.name} is missing")
+            return self.expand(body, inputs, filled, scope)
+        options = {name: self.attribute(item, scope) for name, item in filled.items()}
         self.node = Node(schema.since_version, node.output)
-        results = converter(*inputs, **options)
+        results = CONVERTERS[schema.name](*inputs, **options)
         return results if isinstance(results, tuple) else (results,)
 
     def attribute(self, attribute: AttributeProto, scope: _Scope) -> Any:
@@ -312,17 +254,19 @@ class _Importer(Importing):
 
 
 def _prefix(name: str) -> str:
-    """`/encoder/layer.0/Add` as `encoder.layer.0.Add.`, and nothing that a terminal or a parser would act on."""
+    """`/encoder/layer.0/Add` as `encoder.layer.0.Add.`, with nothing that a terminal would act on."""
     return re.sub(r"[^A-Za-z0-9_]+", ".", str(name)[-200:] + ".").lstrip(".")
 
 
-def check_operators(model: Model) -> None:
-    """Refuses a model whose own graph has an operator that is not supported, without waiting for its inputs."""
+def check_supported(model: Model) -> None:
+    """Refuses the inputs' types and the main graph's operators that no call could make acceptable."""
     with _Importer(model) as graph:
+        for item in model.graph.input:
+            _input_type(item)
         for number, node in enumerate(model.graph.node, 1):
             graph.origin = Location(model.name, number)
             if (domain_of(node.domain), node.op_type, node.overload) not in model.functions:
-                _find(node, model.opsets)
+                schemas.find(node, model.opsets)
 
 
 def import_model(model: Model, given: Mapping[str, Array], sizes: Mapping[str, int]) -> Imported:

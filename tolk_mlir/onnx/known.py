@@ -110,9 +110,6 @@ class Knowledge:
         self.specialised: dict[str, Array] = {}
         self._arrays: dict[SSAValue, Array] = {}
 
-    def assume(self, value: SSAValue, array: Array) -> None:
-        self._arrays[value] = array
-
     def _missing(self, root: SSAValue) -> list[SSAValue]:
         """What `root` depends on and is not known yet, each after its operands."""
         order, seen, stack = [], set(), [(root, False)]
@@ -138,7 +135,7 @@ class Knowledge:
         return None
 
     def is_flag(self, value: SSAValue) -> bool:
-        """Whether this follows from constants, sizes, and single bools or integers that the call has given."""
+        """Whether this follows from constants, sizes, and single bools or integers among the inputs."""
         missing = self._missing(value)
         given = [self.inputs[item][1] for item in missing if isinstance(item, BlockArgument)]
         discrete = all(array is not None and array.dtype.kind in "biu" for array in given)

@@ -27,7 +27,7 @@ from tolk_mlir.driver import Lowered, compile_module, gpu_index
 from tolk_mlir.driver.devices import target_of
 from tolk_mlir.driver.lowered import PipelineLike
 from tolk_mlir.frontends import freezing
-from tolk_mlir.onnx.importer import check_operators, import_model
+from tolk_mlir.onnx.importer import check_supported, import_model
 from tolk_mlir.onnx.model import Array, Model
 from tolk_mlir.outcome import CauseAt, public_errors
 from tolk_mlir.passes.graph.editor import functions_of, replace_uses
@@ -104,7 +104,7 @@ class PreparedModel(BackendRep):
     def __init__(self, model: Model, device: str, pipeline: PipelineLike) -> None:
         self._model, self._device, self._pipeline = model, device, pipeline
         self._target, self._gpu = target_of(device), gpu_index(device)
-        check_operators(model)
+        check_supported(model)
         self.input_names = model.input_names
         self.output_names = [item.name for item in model.graph.output]
         self.compilations = 0
@@ -137,7 +137,10 @@ class PreparedModel(BackendRep):
             name = min(odd - self._optional, key=str)
             problem = "is not an input" if name in given else "is missing"
             raise refuse("input", f"{name!r} {problem}; the model takes {self.input_names}")
-        return {name: np.asarray(item) for name, item in given.items()}
+        try:
+            return {name: np.asarray(item) for name, item in given.items()}
+        except (ValueError, TypeError) as error:
+            raise refuse("input", f"each input must be an array: {error}") from None
 
     def _variant(self, given: Mapping[str, Array]) -> _Variant:
         shaping = settings.shaping(self._gpu)

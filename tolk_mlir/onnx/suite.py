@@ -75,7 +75,7 @@ def _interpret(message: onnx.ModelProto, inputs: Sequence[Any]) -> Sequence[Any]
 def _is_own_rounding(
     case: TestCase, inputs: Sequence[Any], expected: Sequence[Any], results: Sequence[Any]
 ) -> bool:
-    """Whether onnx's reference evaluator in f64 is a few roundings from what is expected, and nearer to ours."""
+    """Whether onnx's own evaluation in f64 is a few roundings from what is expected, and nearer to ours."""
     if [(a.dtype, a.shape) for a in expected] != [(a.dtype, a.shape) for a in results]:
         return False
     if not all(DType.of(array.dtype).is_float for array in results):

@@ -63,7 +63,7 @@ def resample(
     narrowing: float = 1.0,
     exclude_outside: bool = False,
 ) -> Value:
-    """A float `x` at a vector of positions along one axis. The edges go on for ever, unless they are excluded.
+    """A float `x` at a vector of positions along one axis. The edges go on for ever, unless excluded.
 
     A `narrowing` below 1 widens the filter by its inverse, against aliasing.
     """
@@ -84,7 +84,7 @@ def _bounded(place: Value, extent: Index, padding: str) -> Value:
     repeated = int(padding == "symmetric")
     period = maximum(2 * (extent - 1 + repeated), 1)
     place = place % number(period)
-    return apply("min", place, number(period - repeated) - place)
+    return apply("min", place, apply("sub", number(period - repeated), place))
 
 
 def sample_terms(

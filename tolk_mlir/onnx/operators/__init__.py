@@ -1,4 +1,4 @@
-"""ONNX's operators as calls of the op library. One that is not here is expanded from its schema's function."""
+"""ONNX's operators as calls of the op library. Any other is expanded from its schema's function."""
 
 from tolk_mlir.onnx.operators import (
     control,

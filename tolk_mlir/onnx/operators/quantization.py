@@ -12,6 +12,7 @@ from tolk_mlir.onnx.operators.registry import converts, element_type, size
 from tolk_mlir.onnx.operators.shapes import along
 from tolk_mlir.onnx.operators.windows import convolve
 from tolk_mlir.ops.elementwise import clip
+from tolk_mlir.ops.graph import current
 from tolk_mlir.ops.movement import axis_of, expand_dims, moveaxis, repeat, reshape
 from tolk_mlir.ops.products import matmul
 from tolk_mlir.ops.reductions import reduce
@@ -20,7 +21,7 @@ from tolk_mlir.ops.values import Value, apply, constant, iota, lift, where
 
 def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """A scale or zero point for a tensor, for each position of an axis, or for each block along it."""
-    if parameter.size == 1:
+    if parameter.ndim <= 1 and current().same(parameter.size, 1):
         return reshape(parameter, ())
     axis = axis_of(axis, x.ndim)
     if block_size:

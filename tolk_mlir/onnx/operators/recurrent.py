@@ -19,7 +19,7 @@ from tolk_mlir.ops.values import Value, apply, full, lift, materialize, where
 
 Activation = Callable[[Value], Value]
 Cell = Callable[[int, Value, Value, Value, list[Value], list[Activation]], list[Value]]
-"""Takes the direction, a step's projected input, the recurrent weight and bias, the state, and activations."""
+"""Takes the direction, a step's projected input, the recurrent weight and bias, state, and activations."""
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{name.lower(): function for name, function in ACTIVATIONS.items()},

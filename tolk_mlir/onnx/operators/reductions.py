@@ -58,7 +58,7 @@ def _position(function: Callable[[Value, int, bool], Value]) -> Callable[..., Va
     def convert(x: Value, axis: int, keepdims: int, select_last_index: int = 0) -> Value:
         if not select_last_index:
             return function(x, axis, bool(keepdims))
-        return number(x.shape[axis] - 1) - function(flip(x, axis), axis, bool(keepdims))
+        return apply("sub", number(x.shape[axis] - 1), function(flip(x, axis), axis, bool(keepdims)))
 
     return convert
 

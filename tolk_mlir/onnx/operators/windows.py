@@ -157,7 +157,10 @@ def _average_pool(x: Value, count_include_pad: int = 0, **attributes: Any) -> Va
     count: Operand = math.prod(shape.kernel_shape)
     if shape.ceil_mode or (not count_include_pad and (shape.is_same or any(shape.pads))):
         ones = full((1, 1, *x.shape[2:]), 1, wide.dtype)
-        count = reduce("add", shape.over(ones, int(bool(count_include_pad)), 0), shape.axes)
+        # The standard leaves open whether what hangs over is padding. For onnxruntime, and for PyTorch, whose
+        # pools are never dilated, it is not. In ONNX's only test of this, which is dilated, it is.
+        included = int(bool(count_include_pad))
+        count = reduce("add", shape.over(ones, included, included * (max(shape.dilations) > 1)), shape.axes)
     return lift(reduce("add", shape.over(wide, 0), shape.axes) / count, x.dtype)
 
 
