@@ -2,8 +2,8 @@
 
     python -m benchmarks.gpu [--out results.jsonl] [--groups memory matmul] [--only REGEX] [--no-tests]
 
-Every runner is captured in a CUDA graph and timed with events, so no figure holds any of Python's time. Runners
-take turns, which shares a hot card's lower clocks fairly, and each figure is the median of the turns. Inputs are
+Every runner is captured in a CUDA graph and timed with events, so no figure holds any of Python's time.
+Runners take turns of 10 ms, with a rest before each, and a figure is the median of its turns. Inputs are
 random, and every result is checked against float64. A line is written as soon as its row is done.
 """
 
@@ -31,7 +31,7 @@ from benchmarks.gpu_rows import ATTENTION, GPU_ROWS, GROUPS, MEMORY
 from tolk_mlir.runtime import get_device
 from tolk_mlir.support.cores import usable_cores
 
-TURNS = 5
+TURNS = 7
 TURN_SECONDS = 0.01
 TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 2e-5, "float64": 1e-12}
 """Of the norm of the error over that of the result."""
@@ -63,6 +63,12 @@ def captured(call):
             call()
     graph.replay()
     return lambda: _elapsed(graph.replay) / repeats, results
+
+
+def rested(timer):
+    """Tensor cores at full tilt reach the power limit, and the next runner would get a lower clock."""
+    time.sleep(2 * TURN_SECONDS)
+    return timer()
 
 
 def _elapsed(call):
@@ -134,7 +140,7 @@ def measure(name):
         timers[runner] = timer
         if runner == "tolk":
             record["bytes"] += sum(result.nbytes for result in rows.as_list(results))
-    turns = [{runner: timer() for runner, timer in timers.items()} for _ in range(TURNS)]
+    turns = [{runner: rested(timer) for runner, timer in timers.items()} for _ in range(TURNS)]
     record["seconds"] = {runner: statistics.median(turn[runner] for turn in turns) for runner in timers}
     return record
 
@@ -184,7 +190,7 @@ def main():
         command = [sys.executable, "-m", "pytest", "-q", "-n", str(usable_cores()), "--device", "cuda"]
         failed = (
             subprocess.run(
-                [*command, "-k", "cuda or gpu"], cwd=Path(__file__).parents[1], check=False
+                [*command, "-k", "cuda or hardware"], cwd=Path(__file__).parents[1], check=False
             ).returncode
             != 0
         )
@@ -194,9 +200,7 @@ def main():
         list(pool.map(warm, names))
 
     bandwidth, ratios = copy_bandwidth(), []
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copies at {bandwidth / 1e9:.0f} GB/s; times in µs"
-    )
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copy {bandwidth / 1e9:.0f} GB/s; µs")
     with options.out.open("w") as out:
         for name in names:
             record = measure(name) | {"card": torch.cuda.get_device_name(), "bandwidth": bandwidth}

@@ -1,4 +1,4 @@
-"""The rows of the GPU benchmark: the CPU's rows, the same at sizes far beyond the L2 cache, and tensor-core work."""
+"""The rows of the GPU benchmark: the CPU's, the same far beyond the L2 cache, and tensor-core work."""
 
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ def _add(name, group, function, dtype, *shapes, **extras):
     )
 
 
-# These share their names, and so their PyTorch forms, with functions of `rows`, but compute in f32 as PyTorch does.
+# These have the names, and so the PyTorch forms, of functions in `rows`, but round as PyTorch does.
 def softmax(x):
     return tk.nn.softmax(x, -1)
 

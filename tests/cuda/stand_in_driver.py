@@ -22,7 +22,7 @@ WITHOUT_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush", "cuCtxPop")
 
 
 def status(name):
-    return driver.CUresult[f"CUDA_ERROR_{name}"]
+    return getattr(driver.CUresult, f"CUDA_ERROR_{name}")
 
 
 def has_real_driver():

@@ -1,9 +1,12 @@
-"""Whole programs under the default GPU pipeline, judged by the comparator, with the simulator watching for hazards."""
+"""Whole programs under the default GPU pipeline, judged by the comparator."""
+
+import re
 
 import numpy as np
 import pytest
 from gpu_cases import BF16, CORE_PRODUCTS, GENERAL, PLAIN_PRODUCTS, Case, causal, matmul
-from helpers import check
+from helpers import check, normal
+from random_cases import random_case
 
 from tolk_mlir import settings
 
@@ -21,7 +24,7 @@ def test_kernels_without_tensor_cores(name, gpu):
 @pytest.mark.parametrize("name", CORE_PRODUCTS)
 def test_kernels_on_tensor_cores(name, any_gpu):
     lowered = run(CORE_PRODUCTS[name], any_gpu)
-    assert b"mma" in lowered.kernels[-1].code
+    assert any(b"mma" in kernel.code for kernel in lowered.kernels)
 
 
 @pytest.mark.parametrize("turned", [False, True])
@@ -50,3 +53,25 @@ def test_every_count_of_blocks_up_to_the_depth_and_beyond(blocks, any_gpu):
 )
 def test_grids_that_fill_a_real_gpu(case, cuda):
     run(case, cuda)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_sizes_and_settings(seed, any_gpu):
+    case, chosen = random_case(seed)
+    with settings.context(**chosen):
+        run(case, any_gpu)
+
+
+def test_a_long_scatter_goes_into_copies_in_parallel(gpu):
+    bins = (np.arange(5000) ** 2 % 37 - 5).astype(np.int64)
+
+    def histogram(counts, bins, weights):
+        counts = counts.copy()
+        np.add.at(counts, bins, weights)
+        return counts
+
+    arrays = normal(40), bins, normal(5000)
+    lowered = check(histogram, *arrays, device=gpu)
+    assert re.search(r"f32\[7\d, 40\]", lowered.text("kernel"))
+    with pytest.raises(IndexError):
+        lowered(arrays[0], bins + 9, arrays[2])

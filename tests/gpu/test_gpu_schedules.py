@@ -1,4 +1,4 @@
-"""The schedules that large problems get, on problems small enough to simulate: as if the GPU had few cores."""
+"""The schedules that large problems get, on small ones: as if the GPU had few cores."""
 
 from dataclasses import replace
 
@@ -67,7 +67,10 @@ def test_attention_in_turns(case, expected, hopper):
 
 
 def test_large_blocks_of_mma_have_no_bank_conflicts():
-    for case in (Case(matmul, [(256, 256), (256, 256)], BF16), Case(lambda x, w: matmul(x.T, w.T), [(256, 256)] * 2, BF16)):
+    for case in (
+        Case(matmul, [(256, 256), (256, 256)], BF16),
+        Case(lambda x, w: matmul(x.T, w.T), [(256, 256)] * 2, BF16),
+    ):
         lowered = run(case, "sim:sm_80", "tile.wait", "hint regrouped")
         (counters,) = lowered.load().count(*case.arrays())
         assert counters.tensor_core_instructions == 256**3 // (16 * 8 * 16)

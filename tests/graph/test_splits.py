@@ -91,7 +91,7 @@ def test_blocked_scans(function, dtype):
     before = traced(function, normal(2, 5, dtype=dtype), dynamic={"x": {1: "n"}})
     after = transformed(before, "tolk-split-scans{target=sm_80}")
     assert names(after).count("scan") > 1
-    for length in (0, 1, 32, 33, 2051):
+    for length in (0, 1, 2048, 2049, 6200):
         assert_allowed(before, after, (normal(2, length) * 9).astype(dtype))
 
 

@@ -80,7 +80,7 @@ def test_an_illegal_schedule_is_refused(actions, name, message):
 
 
 def test_a_serial_axis_takes_no_tile():
-    text = tk.jit(lambda x: x.cumsum()).lower(normal(9)).text("kernel")
+    text = tk.jit(lambda x: x.cumprod()).lower(normal(9)).text("kernel")
     with pytest.raises(InvalidProgram, match="is serial"):
         tk.compile(parse_module(re.sub(r"schedule \[.*\]", "schedule [tile(i, vector 4)]", text)))
 

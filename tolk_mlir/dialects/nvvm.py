@@ -2,12 +2,13 @@
 
     %fragments = nvvm.ldmatrix "x4.trans"(%address) : (i32) -> !llvm.struct<(i32, i32, i32, i32)>
 
-Each op is a row of the table below: a name, a pattern for its `form`, and the PTX that it stands for. Ops reach
-LLVM as inline assembly, because an intrinsic that LLVM cannot select ends the process, and a form that matches
-no pattern is refused long before that. Several results come as one struct. A shared address is an i32.
+Each op is a row of the table below: a name, a pattern for its `form`, and the PTX that it stands for. Ops
+reach LLVM as inline assembly, because an intrinsic that LLVM cannot select ends the process, and a form that
+matches no pattern is refused long before that. Several results come as one struct. A shared address is an
+i32.
 
-In a template, `$r` is the next operand, `$=r` the next result, and `$+r` both. The letter is LLVM's constraint:
-`b` i1, `h` i16, `r` i32, `l` i64, `f` f32; and `p` is a pointer.
+In a template, `$r` is the next operand, `$=r` the next result, and `$+r` both. The letter is LLVM's
+constraint: `b` i1, `h` i16, `r` i32, `l` i64, `f` f32; and `p` is a pointer.
 """
 
 from __future__ import annotations
@@ -125,7 +126,8 @@ _SHAPES = {"f16": 16, "bf16": 16, "tf32": 8, "s8": 32, "u8": 32}
 def _mma(factor: str) -> str:
     total, letter = ("s32", "r") if factor.endswith("8") else ("f32", "f")
     opcode = f"mma.sync.aligned.m16n8k{_SHAPES[factor]}.row.col.{total}.{factor}.{factor}.{total}"
-    return f"{opcode} {_group('$=' + letter, 4)}, {_group('$r', 4)}, {_group('$r', 2)}, {_group('$' + letter, 4)};"
+    groups = _group(f"$={letter}", 4), _group("$r", 4), _group("$r", 2), _group(f"${letter}", 4)
+    return f"{opcode} {', '.join(groups)};"
 
 
 def _wgmma(columns: str, factor: str, left: str, right: str, fresh: str) -> str:
@@ -176,7 +178,7 @@ _row("wgmma", r"n([1-9]\d{0,2})\.(f16|bf16|tf32|s8|u8)\.([kmr])([kn])(\.fresh)?"
 _row("wgmma.fence", r"", "wgmma.fence.sync.aligned;", 90)
 _row("wgmma.commit", r"", "wgmma.commit_group.sync.aligned;", 90)
 _row("wgmma.wait", r"(\d)", "wgmma.wait_group.sync.aligned {0};", 90)
-# No instruction at all. Registers pass through it, so that LLVM moves no work on them across a fence or a wait.
+# No instruction. Registers pass through it, so that LLVM moves no work on them across a fence or a wait.
 _row("pin", r"([1-9]\d{0,2})([fr])", lambda count, letter: "// " + " ".join([f"$+{letter}"] * int(count)))
 _row("fence.proxy", r"", "fence.proxy.async.shared::cta;", 90)
 _row("setmaxnreg", r"(inc|dec)\.(\d{2,3})", "setmaxnreg.{0}.sync.aligned.u32 {1};", 90)
@@ -192,7 +194,8 @@ _row("mbarrier.expect", r"", "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$r],
 _row(
     "mbarrier.wait",
     r"",
-    "{{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared::cta.b64 done, [$r], $r;\n@!done bra again;\n}}",
+    "{{\n.reg .pred done;\nagain:\n"
+    "mbarrier.try_wait.parity.shared::cta.b64 done, [$r], $r;\n@!done bra again;\n}}",
     90,
 )
 _row("tensor.load", r"(multicast)?", _tensor_load, 90)

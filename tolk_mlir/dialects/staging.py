@@ -39,7 +39,7 @@ def _require_count(count: IndexAttr, least: int, most: int) -> None:
 
 
 class MatrixBase(NamedOp):
-    """Scratch for a matrix, whose 16-byte pieces are shuffled so that rows and columns both spread over the banks."""
+    """Scratch for a matrix, whose 16-byte pieces are shuffled so that columns spread over the banks."""
 
     RESULT_TYPE = BufferType
     result = result_def(BufferType)
@@ -71,7 +71,8 @@ class MatrixOp(MatrixBase):
 class QueueOp(MatrixBase):
     """Room for `depth` matrices. A copy adds one, and loads read the one that was received last.
 
-    `among 2` promises that tasks `2*n` and `2*n + 1` copy the same matrices, so that each can fetch half for both.
+    `among 2` promises that tasks `2*n` and `2*n + 1` copy the same matrices, so that each can fetch half for
+    both.
     """
 
     name = "tile.queue"
@@ -93,8 +94,8 @@ class QueueOp(MatrixBase):
 class CopyOp(NamedOp):
     """A load and a store that pass no register, and that may still be under way when the next op starts.
 
-    A copy into a queue fills one whole matrix, and belongs in the producer. Any other is over once its group has
-    been committed and waited for.
+    A copy into a queue fills one whole matrix, and belongs in the producer. Any other is over once its group
+    has been committed and waited for.
     """
 
     name = "tile.copy"

@@ -22,7 +22,7 @@ from tolk_mlir.algebra.index import Index
 from tolk_mlir.algebra.layout import Layout, layout_fault, layout_size, thread_count
 from tolk_mlir.dialects import named, staging
 from tolk_mlir.dialects.attributes import BufferType, ExtentsAttr, IndexAttr, LayoutsAttr, NamedType, WordAttr
-from tolk_mlir.dialects.functions import require_product
+from tolk_mlir.dialects.functions import require_product, require_reduction
 from tolk_mlir.dialects.named import axes_of, buffer_of, named_of
 from tolk_mlir.dialects.syntax import require
 
@@ -81,8 +81,7 @@ class AllocOp(named.NamedOp):
 
 @irdl_op_definition
 class ForOp(named.LoopBase):
-    """`tile.for k from 0 to n`, by ones; `k` is never negative. One that runs at most once serves as an `if`.
-    """
+    """`tile.for k from 0 to n`, by ones; `k` is never negative. One that runs at most once serves as an `if`."""
 
     name = "tile.for"
     SYNTAX = "$variable from $start to $stop {carrying carried} body {: types}"
@@ -181,6 +180,30 @@ class ReduceOp(named.ReduceBase):
 
 
 @irdl_op_definition
+class ScanOp(named.NamedOp):
+    """The inclusive running combination along `dim`, in any order, and that of all the elements."""
+
+    name = "tile.scan"
+    SYNTAX = "$kind % along $dim : types"
+    kind = prop_def(WordAttr)
+    input = operand_def(NamedType)
+    dim = prop_def(WordAttr)
+    running = result_def(NamedType)
+    total = result_def(NamedType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        dtype, dims = named_of(self.input)
+        require_reduction(self.kind.data, dtype)
+        require(not dtype.is_narrow_float, f"{dtype} must be scanned as f32")
+        require(self.dim.data in dims, f"the operand lacks {self.dim.data}")
+        self.require_result(dtype, dims)
+        require(
+            named_of(self.total) == (dtype, dims - {self.dim.data}), "the total must lack only that dimension"
+        )
+
+
+@irdl_op_definition
 class DotOp(named.ValueBase):
     """`addend + left * right` in the addend's dtype, summed along the dimensions that the addend lacks.
 
@@ -218,7 +241,7 @@ Tile = Dialect(
     "tile",
     [
         *(FuncOp, AllocOp, ForOp, YieldOp, ConstantOp, IndexOp, TestOp, ApplyOp, BroadcastOp, PositionOp),
-        *(LoadOp, StoreOp, PrefetchOp, ReduceOp, DotOp, BarrierOp),
+        *(LoadOp, StoreOp, PrefetchOp, ReduceOp, ScanOp, DotOp, BarrierOp),
         *staging.OPS,
     ],
 )

@@ -117,6 +117,12 @@ class _Task:
                 return []
             case kernel.AxisLoopOp():
                 return self._loop_along(op, operands)
+            case tile.ScanOp():
+                axis, dtype = self.axes.index(op.dim.data), op.named.dtype
+                running = narrowed(
+                    scalars.EXACT[op.kind.data].accumulate(operands[0], axis, dtype.numpy), dtype
+                )
+                return [running, running.take([-1], axis)]
             case tile.ForOp():
                 steps = range(*(int(bound.evaluate(self.variables)) for bound in op.expressions()))
                 if steps and steps[0] < 0:

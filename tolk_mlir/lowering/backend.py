@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from tolk_mlir.lowering.expansion import Expansion
 
 
+ScanStep = tuple[Value, list[Value]]
+"""Whether this thread comes after some others, and if so their totals."""
+
+
 def unsupported(feature: str, detail: str) -> CauseAt:
     return CauseAt(Phase.BACKEND_CODEGEN, Unsupported(feature, detail))
 
@@ -98,6 +102,17 @@ class Backend(ABC):
         combine: Callable[[Value, Value], Value],
     ) -> list[Value]:
         """Each of `values` combined over the threads that differ only in `digits`, for all those threads."""
+        raise unsupported("threads", f"{self.b.target.name} has no lanes or warps")
+
+    def scan_threads(
+        self,
+        expansion: Expansion,
+        totals: list[Value],
+        digit: Digit,
+        below: Sequence[Digit],
+        combine: Callable[[Value, Value], Value],
+    ) -> tuple[list[ScanStep], list[Value]]:
+        """What comes before this thread along `digit`, and the totals, which are alike along `below`."""
         raise unsupported("threads", f"{self.b.target.name} has no lanes or warps")
 
     def tensor_core(self, expansion: Expansion, op: tile.DotOp) -> Tile:

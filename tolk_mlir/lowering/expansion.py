@@ -70,9 +70,7 @@ class Expansion:
             self.function.block.args, backend.buffers, aligned, strict=True
         ):
             dtype = buffer_of(argument).dtype
-            alignment = (
-                backend.OUTPUT_ALIGNMENT if is_aligned else backend.INPUT_ALIGNMENT
-            )
+            alignment = backend.OUTPUT_ALIGNMENT if is_aligned else backend.INPUT_ALIGNMENT
             self.pointers[argument] = Pointer(base, memory_type(dtype), alignment)
         self.variables = {name: ZERO for name, extent in grid.items() if extent == 1}
         names = [name for name in grid if name not in self.variables]

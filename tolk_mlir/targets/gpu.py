@@ -25,7 +25,7 @@ def outbox_bytes(warps: int) -> int:
 
 @dataclass(frozen=True)
 class TensorCore:
-    """An instruction that adds the product of a `rows` x `depth` and a `depth` x `columns` matrix to a third."""
+    """An instruction that adds a `rows` x `depth` matrix times a `depth` x `columns` one to a third."""
 
     name: str
     factor: DType

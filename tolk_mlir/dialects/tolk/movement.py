@@ -21,6 +21,7 @@ from tolk_mlir.dialects.attributes import (
 from tolk_mlir.dialects.functions import require_reduction, require_scalar, tensor_of
 from tolk_mlir.dialects.syntax import require
 from tolk_mlir.dialects.tolk.base import GraphOp, coordinate, coordinates
+from tolk_mlir.dialects.tolk.elementwise import IotaOp
 
 Position = tuple[Index, ...]
 
@@ -280,6 +281,12 @@ class ScatterOp(GraphOp):
         require(
             updates == (dtype, _indexed_shape(self.base, self.indices)), f"{updates} does not fit the indices"
         )
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether the first index is the place along the indices' first axis, so that rows never meet."""
+        first = self.indices[0].owner
+        return isinstance(first, IotaOp) and first.value.data == Index.var(coordinate(0))
 
 
 @irdl_op_definition

@@ -2,40 +2,36 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, UnitAttr, i8, i64
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntAttr, IntegerAttr, UnitAttr, i8, i64
 from xdsl.ir import Attribute, Operation
 
-from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import ZERO, Condition, Index, minimum, product
 from tolk_mlir.algebra.layout import WARP_LANES, Digit, Level
 from tolk_mlir.dialects import staging, tile
 from tolk_mlir.dialects.named import buffer_of
-from tolk_mlir.lowering import shuffles
-from tolk_mlir.lowering.backend import Backend, unsupported
+from tolk_mlir.lowering.backend import Backend, ScanStep, unsupported
 from tolk_mlir.lowering.builder import Builder, Value
 from tolk_mlir.lowering.expansion import Expansion
 from tolk_mlir.lowering.indices import Indices
-from tolk_mlir.lowering.nvptx import cores, fragments, shortcuts
-from tolk_mlir.lowering.nvptx.instructions import GLOBAL, SHARED, emit, exchange
+from tolk_mlir.lowering.nvptx import collectives, cores, fragments
+from tolk_mlir.lowering.nvptx.epilogues import Epilogues
+from tolk_mlir.lowering.nvptx.instructions import GLOBAL, SHARED, emit
 from tolk_mlir.lowering.nvptx.matrices import MATRIX_ALIGNMENT
 from tolk_mlir.lowering.nvptx.queues import Turns
 from tolk_mlir.lowering.nvptx.tensor_maps import set_tensor_maps
 from tolk_mlir.lowering.nvptx.transfers import Transfers, uses_tensor_map
 from tolk_mlir.lowering.printer import KERNEL
+from tolk_mlir.lowering.scans import Combine
 from tolk_mlir.lowering.tiles import Tile
-from tolk_mlir.lowering.types import I8, I32, I64, PTR, Type, pointer
+from tolk_mlir.lowering.types import I32, I64, PTR, Type, pointer
 from tolk_mlir.targets.description import Target
 from tolk_mlir.targets.gpu import GpuTarget
 
-_MOST_READ_SINGLY = 8
-"""Up to this many warps' partial results are read by every thread. More are shared out among the lanes."""
-
 _TENSOR_MAP: dict[str, Attribute] = {
-    "llvm.byval": llvm.LLVMArrayType(128, i8),
+    "llvm.byval": llvm.LLVMArrayType(IntAttr(128), i8),
     "llvm.align": IntegerAttr(64, i64),
     # Without it the map is copied to local memory, where the copy engine cannot read it.
     "nvvm.grid_constant": UnitAttr(),
@@ -75,14 +71,15 @@ class NvptxBackend(Backend):
             (self.warp_number,) = emit(b, "shfl", "idx", self.warp_number, 0)
         if self.workers > WARP_LANES:
             self.warp = self.indices.variable(self.warp_number, Index.of(self.workers // WARP_LANES))
-        self._reduces_in_loops = any(
-            isinstance(op, tile.ReduceOp) and op.parent_op() is not function for op in ops
+        self.combines_in_loops = any(
+            isinstance(op, tile.ReduceOp | tile.ScanOp) and op.parent_op() is not function for op in ops
         )
         self.clustered = any(isinstance(op, staging.QueueOp) and op.sharers.data is not None for op in ops)
         if self.clustered and product(extent for _, extent in function.grid.data) % staging.CLUSTER != 0:
             raise unsupported("cluster", "tasks that share a queue must come in pairs")
         taking = any(isinstance(op, staging.TakeTurnOp | staging.PassTurnOp) for op in ops)
-        self._turns = Turns(self) if taking else None
+        self.turns = Turns(self) if taking else None
+        self._epilogues = Epilogues(function)
         self.transfers = Transfers(self, b.parameters[len(types) - maps :])
 
     def for_each_task(self, extents: Sequence[Index], body: Callable[[Sequence[Index]], None]) -> None:
@@ -104,13 +101,14 @@ class NvptxBackend(Backend):
     def finish(self) -> llvm.FuncOp:
         self.transfers.finish()
         bounds = [("nvvm.reqntid", str(self.threads))]
-        if self._turns:
-            self._turns.finish()
+        if self.turns:
+            self.turns.finish()
         if self.clustered:
             # A workgroup's barriers must outlast its partner's last release.
             emit(self.b, "bar.cluster")
             bounds.append(("nvvm.cluster_dim", str(staging.CLUSTER)))
-        if self.threads > self.workers:
+        if any(isinstance(op, staging.MatrixBase | staging.ProducerOp) for op in self.function.block.ops):
+            # Otherwise ptxas spills accumulators to fit one more workgroup in, and ignores `setmaxnreg`.
             bounds.append(("nvvm.minctasm", "1"))
         function = self.b.finish(passthrough=bounds)
         function.attributes[KERNEL] = UnitAttr()
@@ -189,56 +187,19 @@ class NvptxBackend(Backend):
         expansion: Expansion,
         values: list[Value],
         digits: Sequence[Digit],
-        combine: Callable[[Value, Value], Value],
+        combine: Combine,
     ) -> list[Value]:
-        def across_lanes(value: Value, size: int, stride: int) -> Value:
-            for bit in range(size.bit_length() - 1):
-                value = combine(value, exchange(self.b, value, stride << bit))
-            return value
+        return collectives.reduce(self, expansion, values, digits, combine)
 
-        lanes = [digit for digit in digits if digit.level is Level.LANE]
-        for _, size, stride in lanes:
-            values = [across_lanes(value, size, stride) for value in values]
-        warps = [digit for digit in digits if digit.level is Level.WARP]
-        if not warps:
-            return values
-
-        # Each warp leaves its partial results in a table, in a column for each lane that has its own.
-        b, indices, columns = self.b, self.indices, WARP_LANES // math.prod(digit.size for digit in lanes)
-        column = self.lane
-        for _, size, stride in sorted(lanes, key=lambda digit: -digit.stride):
-            column = column // (size * stride) * stride + column % stride
-        column = indices.ranges.simplify(column)
-        held = values[0].type
-        cell = held if held.bits > 1 else I8.vector(held.lanes)
-        size, rows = cell.lanes * cell.bits // 8, self.workers // WARP_LANES
-        table = expansion.allocate(DType.U8, Index.of(len(values) * rows * columns * size)).base
-
-        def address(number: int, warp: Index) -> Value:
-            return indices.address(table, ((number * rows + warp) * columns + column) * size, I8)
-
-        def read(number: int, warp: Index) -> Value:
-            return b.convert("trunc", b.load(cell, address(number, warp), min(size, 16)), held.element)
-
-        if self._reduces_in_loops:
-            self.barrier()
-        reduced = sum(((self.lane // stride % size) for _, size, stride in lanes), ZERO)
-        with b.when(indices.test((-reduced,))[0]):
-            for number, value in enumerate(values):
-                b.store(b.convert("zext", value, cell.element), address(number, self.warp), min(size, 16))
-        self.barrier()
-        first = self.warp - sum(self.warp // stride % size * stride for _, size, stride in warps)
-        (_, count, step), *others = warps
-        if columns == 1 and count > _MOST_READ_SINGLY and count.bit_count() == 1 and not others:
-            return [
-                across_lanes(read(n, first + self.lane % count * step), count, 1) for n in range(len(values))
-            ]
-        peers = [first]
-        for _, count, step in warps:
-            peers = [peer + place * step for peer in peers for place in range(count)]
-        return [
-            shuffles.tree([read(number, peer) for peer in peers], combine) for number in range(len(values))
-        ]
+    def scan_threads(
+        self,
+        expansion: Expansion,
+        totals: list[Value],
+        digit: Digit,
+        below: Sequence[Digit],
+        combine: Combine,
+    ) -> tuple[list[ScanStep], list[Value]]:
+        return collectives.scan(self, expansion, totals, digit, below, combine)
 
     def tensor_core(self, expansion: Expansion, op: tile.DotOp) -> Tile:
         return cores.multiply(self, expansion, op)
@@ -248,17 +209,18 @@ class NvptxBackend(Backend):
             return cores.is_deferred(op) or isinstance(op.buffer.owner, staging.MatrixBase)
         if isinstance(op, tile.StoreOp):
             return isinstance(op.buffer.owner, staging.MatrixBase) or op.hint.data in ("boxed", "regrouped")
-        return isinstance(op, tile.ApplyOp) and expansion.hardware_math and shortcuts.applies(op)
+        return isinstance(op, tile.ApplyOp) and self._epilogues.takes(expansion, op)
 
     def expand(self, expansion: Expansion, op: Operation) -> None:
         if isinstance(op, tile.BarrierOp):
             self.barrier()
-        elif self._turns and isinstance(op, staging.TakeTurnOp):
-            self._turns.take()
-        elif self._turns and isinstance(op, staging.PassTurnOp):
-            self._turns.pass_on()
+        elif self.turns and isinstance(op, staging.TakeTurnOp):
+            if not cores.takes_turn(op.prev_op, self.target):
+                self.turns.take()
+        elif self.turns and isinstance(op, staging.PassTurnOp):
+            self.turns.pass_on()
         elif isinstance(op, tile.ApplyOp):
-            expansion.tiles[op.result] = shortcuts.expand(expansion, op)
+            expansion.tiles[op.result] = self._epilogues.expand(expansion, op)
         elif isinstance(op, tile.LoadOp) and cores.is_deferred(op):
             return
         elif isinstance(op, tile.StoreOp) and op.hint.data == "regrouped":

@@ -2,9 +2,9 @@
 
 The addend has the layout that the core fixes: rows end in `[register 2, lane 8 by 4]`, and columns in
 `[lane 4, vector 2]`. A factor does not go through its own dimensions' layouts. One that is loaded from a
-`tile.matrix` is read where it lies, by `ldmatrix` or by `wgmma` itself; one that is loaded from other memory is
-loaded again as the core wants it. Only the left one may be computed: its summed dimension then has the layout of
-columns, which is why the result of one dot can feed the next.
+`tile.matrix` is read where it lies, by `ldmatrix` or by `wgmma` itself; one that is loaded from other memory
+is loaded again as the core wants it. Only the left one may be computed: its summed dimension then has the
+layout of columns, which is why the result of one dot can feed the next.
 """
 
 from __future__ import annotations
@@ -60,6 +60,15 @@ def is_deferred(op: tile.LoadOp) -> bool:
                 if op.buffer in inner.operands and not isinstance(inner, tile.LoadOp):
                     return False
     return True
+
+
+def takes_turn(op: Operation | None, target: GpuTarget) -> bool:
+    """Whether the op is a dot that takes the turn after it itself, before it waits for its result.
+
+    ptxas moves arithmetic across a barrier, but cannot move it above the wait for its operands.
+    """
+    on_core = isinstance(op, tile.DotOp) and op.core.data is not None and core_of(op, target).warps > 1
+    return on_core and op is not None and isinstance(op.next_op, staging.TakeTurnOp)
 
 
 def multiply(backend: NvptxBackend, expansion: Expansion, op: tile.DotOp) -> Tile:
@@ -131,7 +140,7 @@ class _Product:
         left, right = self._fragments(self.left, self.m), self._fragments(self.right, self.n)
         columns = range(len(self.corners[self.n]))
         for step in range(self.steps):
-            # All the loads of a step come first, which leaves ptxas free to start them during the step before.
+            # The loads of a step come first, so that ptxas can start them during the step before.
             lefts, rights = [left(i, step) for i in range(self.blocks)], [right(j, step) for j in columns]
             for words, totals in zip(lefts, self.totals, strict=True):
                 for j in columns:
@@ -167,6 +176,8 @@ class _Product:
                     operands = (*(() if anew else totals[part]), *left(block, step), *right(column, step))
                     totals[part] = emit(b, "wgmma", form, *operands)
         emit(b, "wgmma.commit")
+        if self.backend.turns and takes_turn(self.op, self.backend.target):
+            self.backend.turns.take()
         emit(b, "wgmma.wait", "0")
         self.totals = list(map(self._pinned, self.totals))
         return self._result()
@@ -206,7 +217,7 @@ class _Product:
         )
 
         def descriptor(block: int, step: int) -> list[Value]:
-            place = {kept: self.corners[kept][scale * block], self.k: step * self.core.depth}
+            place = {kept: self.corners[kept][scale * block], self.k: Index.of(step * self.core.depth)}
             return [matrix.descriptor(offset.substitute(place))]
 
         return ("m" if kept == self.m else "n") if transposed else "k", descriptor

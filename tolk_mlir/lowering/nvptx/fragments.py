@@ -1,7 +1,7 @@
 """The layouts that tensor cores fix, and stores of a tile that has one.
 
-An accumulator's columns are `[register, lane 4, vector 2]`, so a thread holds only two neighbours: 4 bytes of a
-16-bit result. Four lanes first trade such pairs, until each holds eight neighbours.
+An accumulator's columns are `[register, lane 4, vector 2]`, so a thread holds only two neighbours: 4 bytes of
+a 16-bit result. Four lanes first trade such pairs, until each holds eight neighbours.
 """
 
 from __future__ import annotations

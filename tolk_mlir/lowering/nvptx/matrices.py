@@ -1,7 +1,7 @@
 """Where the elements of a `tile.matrix` or `tile.queue` lie in shared memory.
 
-The matrix is cut into panels of up to 128 bytes a row, which follow each other. Within a panel, the 16-byte pieces
-of each 128 bytes trade places by the number of that line, modulo 8:
+The matrix is cut into panels of up to 128 bytes a row, which follow each other. Within a panel, the 16-byte
+pieces of each 128 bytes trade places by the number of that line, modulo 8:
 
     line 0:  0 1 2 3 4 5 6 7
     line 1:  1 0 3 2 5 4 7 6        address ^= (address >> 7 & 7) << 4

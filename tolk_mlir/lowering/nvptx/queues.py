@@ -1,8 +1,8 @@
 """How the producer and the other warps of a workgroup keep in step.
 
-Each slot of a queue has two barriers. `full` completes when the producer's copy has landed, and `empty` when every
-warp that reads the slot has released it, in both workgroups if the queue is shared. Each thread keeps its own cursor,
-and a barrier is waited on by the parity of the lap.
+Each slot of a queue has two barriers. `full` completes when the producer's copy has landed, and `empty` when
+every warp that reads the slot has released it, in both workgroups if the queue is shared. Each thread keeps
+its own cursor, and a barrier is waited on by the parity of the lap.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 BARRIER_BYTES = 8
 _WARPGROUP = 128
-_PRODUCER_REGISTERS = 24
+_PRODUCER_REGISTERS = 40
 _MOST_REGISTERS = 240
 _EVERYONE, _FIRST_TURN = 1, 2
 """The numbers of named barriers. That of `tile.barrier` is 0."""
@@ -83,7 +83,7 @@ class Queue:
 
 
 def split_roles(backend: NvptxBackend, queues: Sequence[Queue], produce: Callable[[], None]) -> None:
-    """Set the barriers up, and send the extra warpgroup off to `produce`, from where it does not come back."""
+    """Set the barriers up, and send the extra warpgroup off to `produce`, for good."""
     b = backend.b
     if backend.workers % _WARPGROUP:
         raise unsupported("producer", "a function with a producer needs whole warpgroups")

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import ArrayAttr
 
-from tolk_mlir.algebra.index import Index
+from tolk_mlir.algebra.index import Index, IndexLike
 from tolk_mlir.artifact.program import TensorMap
 from tolk_mlir.dialects.attributes import IndicesAttr
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
@@ -16,7 +16,9 @@ _NAME = "kernel.tensor_maps"
 
 
 def set_tensor_maps(function: llvm.FuncOp, maps: Iterable[TensorMap]) -> None:
-    rows = [(m.buffer, m.itemsize, m.swizzle, *m.box, *m.extents, *m.strides) for m in maps]
+    rows: list[tuple[IndexLike, ...]] = [
+        (m.buffer, m.itemsize, m.swizzle, *m.box, *m.extents, *m.strides) for m in maps
+    ]
     if rows:
         function.attributes[_NAME] = ArrayAttr([IndicesAttr(tuple(map(Index.of, row))) for row in rows])
 

@@ -26,6 +26,7 @@ from tolk_mlir.algebra.operators import identity
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Labels, Tensor
 from tolk_mlir.dialects.tolk.reductions import label_extents
+from tolk_mlir.passes.fusion.decoding import sums_one_group
 from tolk_mlir.passes.graph.editor import Editor, functions_of, inputs_of, operator_of, shape_of
 from tolk_mlir.passes.graph.views import LONGEST_CHAIN, Element, resolve, space_of
 from tolk_mlir.targets import get_target
@@ -47,6 +48,8 @@ class _Appetite(NamedTuple):
     """`enough` and `band`, for a reduction that splitting would part from its users."""
     tile: int
     """The side of the square of a matrix product that one task computes."""
+    sparse: int = 0
+    """A product's summed axis counts once for each time that its result fits in this many elements."""
 
 
 _APPETITES = {
@@ -54,7 +57,15 @@ _APPETITES = {
         enough=32, tasks=128, band=4096, together=16, rows=256, fused_enough=8, fused_band=64, tile=64
     ),
     "nvptx": _Appetite(
-        enough=256, tasks=1024, band=128, together=128, rows=64, fused_enough=64, fused_band=32, tile=128
+        enough=256,
+        tasks=1024,
+        band=128,
+        together=128,
+        rows=64,
+        fused_enough=64,
+        fused_band=32,
+        tile=128,
+        sparse=1 << 21,
     ),
 }
 _TASK_ELEMENTS = 16384
@@ -232,6 +243,8 @@ class SplitReductionsPass(ModulePass):
         summed = tuple(extents[label] for label in labels.summed)
         if self._is_short(summed, appetite) or not int(op.tensor.size):
             return
+        if isinstance(op.left.owner, tolk.ContractOp) and sums_one_group(op.left.owner):
+            return
         rows = int(product(extents[label] for label in labels.left if label not in labels.right))
         width = int(product(extents[label] for label in labels.right if label not in labels.left))
         tasks, columns = int(op.tensor.size), 1
@@ -239,6 +252,8 @@ class SplitReductionsPass(ModulePass):
             tasks = tasks // (rows * width) * -(-rows // appetite.tile) * -(-width // appetite.tile)
             if tasks > 1 and not product(summed).is_constant:
                 return
+            if min(rows, width) > _FEW_QUERIES:
+                columns = max(min(appetite.sparse // int(op.tensor.size), appetite.fused_band), 1)
         else:
             matrix, names = sides[width > 1]
             along = _column_axis(matrix)

@@ -35,7 +35,7 @@ class _Blocking(NamedTuple):
 
 _BLOCKINGS = {
     "cpu": _Blocking(enough=4, shortest=1 << 16, block=2048, symbolic_levels=0),
-    "nvptx": _Blocking(enough=16384, shortest=256, block=32, symbolic_levels=3),
+    "nvptx": _Blocking(enough=128, shortest=1 << 14, block=2048, symbolic_levels=1),
 }
 
 

@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import ZERO, Index, estimate, product
-from tolk_mlir.algebra.operators import OPERATORS
+from tolk_mlir.algebra.operators import OPERATORS, REDUCTIONS
 from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import NamedOp, axes_of, buffer_of, named_of
@@ -97,6 +97,21 @@ class Outline:
             if not isinstance(op, kernel.ContractOp) or not self.is_product(op):
                 axes.intersection_update(*(named_of(result).axes for result in op.results))
         return self.in_order(axes)
+
+    def scan_step(self, loop: kernel.AxisLoopOp) -> kernel.ApplyOp | None:
+        """The op that takes in each element, if the loop is a scan that may be regrouped and so have a tile."""
+        if not isinstance(loop, kernel.SerialOp) or len(loop.results) != 1:
+            return None
+        (state,), step, *others = loop.block.args, *loop.block.ops
+        if not isinstance(step, kernel.ApplyOp) or step.operator.data not in REDUCTIONS:
+            return None
+        # Partial products can reach both 0 and infinity where the running product does neither.
+        if (step.operator.data == "mul" and step.named.dtype.is_float) or loop.yielded != (step.result,):
+            return None
+        only_stores = all(isinstance(op, kernel.StoreOp | kernel.YieldOp) for op in others)
+        written = {op.buffer for op in others if isinstance(op, kernel.StoreOp)}
+        unread = all(buffer_of(buffer).access == "out" for buffer in written)
+        return step if step.operands[0] is state and state.has_one_use() and only_stores and unread else None
 
     def own_axes(self, op: kernel.ContractOp) -> tuple[Axes, Axes]:
         """The result's axes that only the left factor has, and those that only the right one has."""

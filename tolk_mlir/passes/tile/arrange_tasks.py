@@ -3,7 +3,8 @@
     grid (i < 32, j < 16) { ... }   ->   grid (worker < 132) {
                                            for turn from 0 to (643 - worker) floordiv 132 {
                                              for i from f(132*turn + worker) to f(132*turn + worker) + 1 {
-                                               for j from g(132*turn + worker) to g(132*turn + worker) + 1 { ... }
+                                               for j from g(132*turn + worker) to g(132*turn + worker) + 1 {
+                                               ... }
 
 A loop of one trip only gives its variable a value, so the body stays as it is.
 """

@@ -1,6 +1,7 @@
 """Refuse a tile function that the target cannot launch, saying what it asks for and what the limit is.
 
-A launch has one dimension, so the only extents that can be too large are the first ones. The pass changes nothing.
+A launch has one dimension, so the only extents that can be too large are the first ones. The pass changes
+nothing.
 """
 
 from __future__ import annotations

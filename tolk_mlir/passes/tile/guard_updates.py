@@ -1,7 +1,7 @@
-"""Put barriers around a store to memory that other threads of the workgroup have just read, or will read again.
+"""Put barriers around a store to memory that other threads have just read, or will read again.
 
-A tile that lacks some of the workgroup's digits is loaded by all the threads that hold a copy, and stored by one.
-So in `x[i] += 1` the one may write before the others have read.
+A tile that lacks some of the workgroup's digits is loaded by all the threads that hold a copy, and stored by
+one. So in `x[i] += 1` the one may write before the others have read.
 """
 
 from __future__ import annotations

@@ -1,26 +1,26 @@
 """Start the copies into shared matrices some blocks before the dots that read them, as `pipeline` asks.
 
-A *fill* is a plain load whose only use is to be stored in a matrix, between barriers. With `pipeline(3)` a matrix
-gets three slots, and every thread copies its share:
+A *fill* is a plain load whose only use is to be stored in a matrix, between barriers. With `pipeline(3)` a
+matrix gets three slots, and every thread copies its share:
 
     for k { barrier; fill(k); barrier; dot }   ->   copy(0); commit; copy(1); commit
-                                                    for k { wait 1; barrier; copy(k + 2); commit; dot }
+                                                    for k { wait 1; barrier; dot; copy(k + 2); commit }
 
-With `pipeline(3, tma)` the matrices become queues. A producer runs a copy of the loops that holds nothing but the
-fills, as far ahead as the queues allow, and so also ahead into a persistent workgroup's next task:
+With `pipeline(3, tma)` the matrices become queues. A producer runs a copy of the loops that holds nothing but
+the fills, as far ahead as the queues allow, and so also ahead into a persistent workgroup's next task:
 
     producer { for k { copy(k) } }
     for k { receive; dot; release }
 
-That needs every fill to be a box (`algebra.boxes`). If one is not, a remark says so and the first form is used.
-With `cluster()`, a queue that two neighbouring workgroups fill alike is shared between them.
+That needs every fill to be a box (`algebra.boxes`). If one is not, a remark says so and the first form is
+used. With `cluster()`, a queue that two neighbouring workgroups fill alike is shared between them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -195,24 +195,27 @@ def _overlap(function: tile.FuncOp, fills: list[_Fill], depth: int) -> None:
             start(Index.var(early)), early, loop.start.data, loop.start.data + depth - 1, loop
         )
         wait = staging.WaitOp.make(pending=Index.of(depth - 2))
-        heads[loop] = prologue, [wait, tile.BarrierOp.make(), *start(variable + depth - 1)]
+        heads[loop] = prologue, [wait, tile.BarrierOp.make()], start(variable + depth - 1)
         for fill in group:
             for load in _readers(fill.store):
                 load.offset = IndexAttr.new(load.offset.data + variable % depth * buffer_of(load.buffer).size)
             fill.replace([])
     _drop_idle_barriers(function)
-    for loop, (prologue, head) in heads.items():
+    for loop, (prologue, head, ahead) in heads.items():
         # Whatever ran before may still be reading the slots.
         Rewriter.insert_op([tile.BarrierOp.make(), prologue], InsertPoint.before(loop))
+        # With a block to spare, the dots go first, and the copies are issued while the last of them run.
+        assert loop.block.last_op is not None
+        Rewriter.insert_op(
+            ahead, InsertPoint.before(loop.block.last_op) if depth > 2 else InsertPoint.at_start(loop.block)
+        )
         Rewriter.insert_op(head, InsertPoint.at_start(loop.block))
     for matrix in rings:
         _, dtype, (rows, columns) = buffer_of(matrix)
         _redeclare(matrix, staging.MatrixOp, Buffer("scratch", dtype, (rows * depth, columns)))
 
 
-def _redeclare(
-    matrix: SSAValue, kind: type[staging.MatrixBase], buffer: Buffer, **fields: Index | None
-) -> None:
+def _redeclare(matrix: SSAValue, kind: type[staging.MatrixBase], buffer: Buffer, **fields: Any) -> None:
     assert isinstance(matrix.owner, Operation)
     Rewriter.replace_op(matrix.owner, kind.make((), [buffer], matrix.owner.location, **fields))
 

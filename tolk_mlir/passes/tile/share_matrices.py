@@ -36,12 +36,16 @@ class ShareMatricesPass(ModulePass):
             for each in list(function.body.walk()):
                 if isinstance(each, tile.AllocOp):
                     _swizzle(function, each)
-                elif isinstance(each, tile.StoreOp) and fragment_columns(function, each, 32):
+                elif (
+                    isinstance(each, tile.StoreOp)
+                    and not each.hint.data
+                    and fragment_columns(function, each, 32)
+                ):
                     each.hint = WordAttr.new("regrouped")
 
 
 def fragment_columns(function: tile.FuncOp, store: tile.StoreOp, multiple: int) -> str | None:
-    """The dimension along which a store writes 16-bit accumulators, in aligned runs of `multiple`, if it does."""
+    """The dimension, if any, along which it stores 16-bit accumulators in aligned runs of `multiple`."""
     buffer = buffer_of(store.buffer)
     if buffer.access == "scratch" or buffer.dtype.bits != 16 or store.using:
         return None

@@ -2,7 +2,8 @@
 
     dot; softmax; dot   ->   dot; take_turn; softmax; pass_turn; dot
 
-Left alone, they wait for the same blocks and so move in step: the tensor cores then idle through every softmax.
+Left alone, they wait for the same blocks and so move in step: the tensor cores then idle through every
+softmax. With `alternate(early)` a turn ends with the last exponential, which pays where the dots are short.
 """
 
 from __future__ import annotations
@@ -29,11 +30,14 @@ class TakeTurnsPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in op.ops:
-            if isinstance(function, tile.FuncOp) and take_request(function, "alternate") is not None:
-                _alternate(function)
+            if (
+                isinstance(function, tile.FuncOp)
+                and (request := take_request(function, "alternate")) is not None
+            ):
+                _alternate(function, ("early",) in request)
 
 
-def _alternate(function: tile.FuncOp) -> None:
+def _alternate(function: tile.FuncOp, early: bool) -> None:
     ops = list(function.body.walk())
     # A warpgroup that waits for all the others during its turn would wait for ever.
     if function.threads < 256 or any(isinstance(op, tile.BarrierOp) for op in ops):
@@ -43,9 +47,8 @@ def _alternate(function: tile.FuncOp) -> None:
     for first, second in pairwise(dots):
         computed = any(isinstance(factor.owner, tile.ApplyOp) for factor in second.operands[:2])
         if computed and first.parent is second.parent:
-            start = first.next_op
-            while isinstance(start, staging.ReleaseOp):
-                start = start.next_op
-            assert start is not None
-            Rewriter.insert_op(staging.TakeTurnOp.make((), (), first.location), InsertPoint.before(start))
-            Rewriter.insert_op(staging.PassTurnOp.make((), (), second.location), InsertPoint.before(second))
+            between = ops[ops.index(first) : ops.index(second)]
+            powers = [op for op in between if isinstance(op, tile.ApplyOp) and op.operator.data == "exp"]
+            end = InsertPoint.after(powers[-1]) if early and powers else InsertPoint.before(second)
+            Rewriter.insert_op(staging.TakeTurnOp.make((), (), first.location), InsertPoint.after(first))
+            Rewriter.insert_op(staging.PassTurnOp.make((), (), second.location), end)

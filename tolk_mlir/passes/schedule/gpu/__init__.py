@@ -1,4 +1,4 @@
-"""The heuristics for GPUs. `attention` and `products` take the kernels that suit them, and `threads` any at all."""
+"""The heuristics for GPUs. `attention` and `products` take what suits them, and `threads` any kernel."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tolk_mlir.algebra.actions import Action
 from tolk_mlir.passes.schedule.draft import Draft
 from tolk_mlir.passes.schedule.gpu.attention import schedule_attention
+from tolk_mlir.passes.schedule.gpu.decoding import schedule_few_rows
 from tolk_mlir.passes.schedule.gpu.products import schedule_product
 from tolk_mlir.passes.schedule.gpu.threads import spread_over_threads
 from tolk_mlir.passes.schedule.outline import Outline
@@ -22,6 +23,8 @@ def choose(outline: Outline, target: Target, options: SchedulePass) -> tuple[Act
     if not options.optimize:
         return (Action.of("parallel", *outline.independent),) if outline.independent else ()
     draft = Draft(outline)
+    if options.matrix_vector and schedule_few_rows(draft, target):
+        return draft.actions()
     if not (schedule_attention if outline.loops else schedule_product)(draft, target, options):
         spread_over_threads(draft, target, matrix_vector=options.matrix_vector)
     return draft.actions()

@@ -1,7 +1,8 @@
 """Schedules for an online softmax and its product with some values: flash attention, under any mask or bias.
 
-A workgroup holds a block of rows, and the keys and values pass through shared memory. On tensor cores each warp
-owns whole rows, so the weights stay in the registers where the scores were, and a row's maximum takes two shuffles.
+A workgroup holds a block of rows, and the keys and values pass through shared memory. On tensor cores each
+warp owns whole rows, so the weights stay in the registers where the scores were, and a row's maximum takes
+two shuffles.
 """
 
 from __future__ import annotations
@@ -98,7 +99,7 @@ class _Attention:
         elif self.rows < 8 or not self._with_fma():
             return False
         draft.parallel = [*(axis for axis in self.outline.independent if axis != self.i), self.i]
-        # Peeling leaves the masks to the last blocks. With only a few, it would just double the code and buffers.
+        # Peeling leaves the masks to the last blocks. With only a few, it just doubles the buffers.
         causal = any(part.stride(self.i) == 1 for part in self.fold.condition.data)
         if self.keys >= 3 * draft.blocks[self.j] and (self.rows > draft.tile(self.i) or not causal):
             draft.peeled.add(self.j)
@@ -106,7 +107,7 @@ class _Attention:
         tasks = self.outline.size(draft.parallel[:-1]) * (math.ceil(blocks / 2) if causal else blocks)
         even = self.specialized and (not causal or -tasks % cores <= tasks // 10)
         if causal and blocks > 1:
-            # The last rows have the most to do. They must not start last, and no workgroup may get only those.
+            # The last rows have most to do: they must not start last, nor be all that a workgroup gets.
             draft.others.append(Action.of("balance" if even else "reverse"))
         if even and tasks > cores:
             draft.others.append(Action.of("persist", cores))
@@ -137,6 +138,8 @@ class _Attention:
             enough = self.outline.size(self.outline.independent) >= 96 * target.cores
             warp_count = 8 if self.rows > 64 and enough else 4
             rows, keys = 16 * warp_count, 128 if head <= 128 else 64
+            # With a small head the softmax sets the pace, and longer blocks spread its fixed latencies.
+            keys *= 2 if head <= 64 and self.keys >= 2048 and warp_count > core.warps else 1
         else:
             warp_count = max(min(power_above(self.rows / 16), 4), core.warps)
             tall = (
@@ -156,10 +159,10 @@ class _Attention:
         self._stage(sizes, warp_count, slots, *["tma"] * engine)
         self.specialized = engine
         if engine and warp_count > core.warps:
-            draft.others.append(Action.of("alternate"))
+            draft.others.append(Action.of("alternate", *["early"] * (head <= 64)))
 
     def _with_fma(self) -> bool:
-        """The threads of a row split the keys for the scores and the head for the sums, with shared memory between."""
+        """A row's threads split the keys for the scores, and then the head for the sums."""
         draft, sizes = self.draft, self._sizes(32)
         total = self.product.named.dtype.itemsize
         head = max(sizes.values()) * total
@@ -177,5 +180,5 @@ class _Attention:
         while isinstance(weights.owner, kernel.ApplyOp) and weights.owner.operator.data == "cast":
             weights = weights.owner.operands[0]
         draft.staged.update({top.input: keys, weights: keys})
-        self._stage(sizes, 4, 1)
+        self._stage(sizes, 4, 2 if self._bytes(sizes, 2) <= 64 << 10 else 1)
         return True

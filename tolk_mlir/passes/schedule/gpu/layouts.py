@@ -47,7 +47,7 @@ def power_above(value: float) -> int:
 
 
 def aligned_width(accesses: Iterable[Access], axis: str, widest: int) -> int:
-    """The longest vector along `axis`, up to `widest`, that starts at a multiple of itself in all of `accesses`."""
+    """The longest vector along `axis`, up to `widest`, that is aligned in all of `accesses`."""
     rests = (access.op.offset.data - Index.var(axis) for access in accesses)
     return math.gcd(widest, *(rest.divisor for rest in rests))
 
@@ -56,7 +56,7 @@ def distance(access: Access, axis: str) -> float:
     """About how many elements lie between neighbours along `axis`, up to where that no longer matters."""
     stride = access.stride(axis)
     if stride is None and not access.op.using:
-        # With quotients and remainders, count the runs of 8 elements that a warp's worth of steps would touch.
+        # With quotients and remainders, count the runs of 8 elements that a warp would touch.
         offset = access.op.offset.data
         start = {name: 0 if name in access.axes else 1024 for name in offset.variables}
         steps = offset.evaluate({**start, axis: np.arange(WARP_LANES)})
@@ -81,6 +81,10 @@ class Factor:
         self.width = aligned_width(loads, self.along, CHUNK // self.itemsize)
         if any(access.stride(self.along) != 1 for access in loads):
             self.width = 1
+        packed = [each for each in loads if each.stride(summed) is None and each.stride(kept) == 1]
+        if len(packed) == len(loads) > 1 and not any(each.op.using for each in loads):
+            # A word holds a run of the summed axis, and one thread decodes all of it.
+            self.along, self.width = summed, CHUNK // self.itemsize
         plain = [access.op for access in loads] == [value.owner] and not loads[0].op.using
         self.turned = self.along == kept and (not transposes or self.width * self.itemsize < 4)
         """Whether threads gather the rows of the copy from the columns of the source."""

@@ -1,7 +1,7 @@
 """Schedules for a matrix product with its epilogue, on tensor cores or with plain FMA.
 
-A workgroup holds one block of the result in registers, and takes the summed axis a block at a time through shared
-memory. Further axes of the result join the grid, and further summed axes become loops.
+A workgroup holds one block of the result in registers, and takes the summed axis a block at a time through
+shared memory. Further axes of the result join the grid, and further summed axes become loops.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from tolk_mlir.algebra.actions import Action
 from tolk_mlir.algebra.index import ceil_div
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import named_of
-from tolk_mlir.passes.schedule.draft import Draft, round_up
+from tolk_mlir.passes.schedule.draft import Draft
 from tolk_mlir.passes.schedule.gpu.cores import column_layout, decline, pick_core, row_layout
 from tolk_mlir.passes.schedule.gpu.layouts import Factor, distance, lanes, layout, registers, vector, warps
 from tolk_mlir.targets.gpu import GpuTarget, TensorCore, outbox_bytes
@@ -47,8 +47,8 @@ _FOR_WARPGROUPS = _blockings(
     (64, 32, 4, 1),
 )
 _FOR_WARPS = _blockings(
-    (128, 128, 2, 2), (64, 128, 2, 2), (128, 64, 2, 2), (64, 64, 2, 2), (32, 64, 1, 4), (64, 32, 4, 1), (32, 32, 2, 2),
-    (16, 64, 1, 4), (16, 32, 1, 4),
+    (128, 128, 2, 2), (64, 128, 2, 2), (128, 64, 2, 2), (64, 64, 2, 2),
+    (32, 64, 1, 4), (64, 32, 4, 1), (32, 32, 2, 2), (16, 64, 1, 4), (16, 32, 1, 4),
 )  # fmt: skip
 _FOR_FMA = _blockings(
     (128, 128, 4, 2), (64, 128, 2, 2), (64, 64, 4, 2), (32, 64, 2, 2), (32, 32, 4, 1), (16, 32, 4, 1)
@@ -164,7 +164,7 @@ class _Product:
         return (group if group > 1 else ceil_div(extent, blocking.columns)) % 2 == 0
 
     def _group(self, blocking: Blocking) -> int:
-        """Workgroups that run at the same time should share both factors, or one is read from DRAM again and again."""
+        """Workgroups that run together should share both factors, or one keeps coming from DRAM."""
         extent = self.outline.extents[self.m]
         count = (
             math.ceil(self.rows / blocking.rows)
@@ -188,8 +188,8 @@ class _Product:
         draft.tiles[self.n] = column_layout(blocking.columns, blocking.column_warps, blocking.row_warps)
 
         sides = blocking.rows + blocking.columns
-        row_bytes = 128 if engine or sides > 96 else 256
-        if not all(factor.asynchronous for factor in self.factors) or not options.stage:
+        row_bytes = 256 if sides <= 96 and not engine and all(f.boxed for f in self.factors) else 128
+        if not options.stage or (core.warps == 1 and not all(factor.asynchronous for factor in self.factors)):
             row_bytes = 64
         depth = row_bytes // self.itemsize
         while depth > core.depth and depth >= 2 * self.depth:
@@ -208,8 +208,8 @@ class _Product:
             self._stage(blocking, depth, memory, _MOST_SLOTS, ("tma",))
             if self._tasks(blocking) > target.cores:
                 draft.others.append(Action.of("persist", target.cores))
-            if self._tasks(blocking) >= target.cores // 2 and self._in_pairs(blocking):
-                draft.others.append(Action.of("cluster"))
+                if self._in_pairs(blocking):
+                    draft.others.append(Action.of("cluster"))
         else:
             # Two workgroups on a multiprocessor hide each other's waits.
             self._stage(blocking, depth, max(target.workgroup_memory // 2, 96 << 10), 4)
@@ -230,6 +230,8 @@ class _Product:
         )
         across = warps(blocking.column_warps, blocking.row_warps)
         draft.tiles[self.n] = layout(registers(columns // width), across, lanes(8), vector(width))
-        depth = max(16, 32 // self.itemsize)
+        # The loop's body should fit the instruction cache, unless many warps share its misses.
+        roomy = rows * columns <= 32 or blocking.warps > 4
+        depth = 32 if self.itemsize == 1 or (self.depth > 48 and roomy and not wide) else 16
         draft.tiles[self.k] = layout(registers(depth))
-        self._stage(blocking, round_up(depth, 16), 64 << 10, 3)
+        self._stage(blocking, depth, 96 << 10, 3)

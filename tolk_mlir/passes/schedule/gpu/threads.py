@@ -1,9 +1,10 @@
-"""A schedule for any kernel: share its axes out among the threads, so that neighbours touch neighbouring bytes.
+"""A schedule for any kernel: spread its axes so that neighbouring threads touch neighbouring bytes.
 
-Axes are taken in order of how much contiguous traffic runs along them. Each gets a vector if it can, and the next
-free bits of the thread's number; two axes that never meet in one op may use the same bits. *Row* axes also form the
-grid. *Inner* axes, which some reduction runs along or lacks, stay within a workgroup, and get threads only as far
-as coalescing or a shortage of rows asks. What is left over goes to registers, so that several loads are in flight.
+Axes are taken in order of how much contiguous traffic runs along them. Each gets a vector if it can, and the
+next free bits of the thread's number; two axes that never meet in one op may use the same bits. *Row* axes
+also form the grid. *Inner* axes, which some reduction runs along or lacks, stay within a workgroup, and get
+threads only as far as coalescing or a shortage of rows asks. What is left over goes to registers, so that
+several loads are in flight.
 """
 
 from __future__ import annotations
@@ -63,8 +64,8 @@ class _Spreader:
     def __init__(self, draft: Draft, target: GpuTarget, matrix_vector: bool) -> None:
         outline = self.outline = draft.outline
         self.draft, self.target = draft, target
-        self.serial = {loop.axis.data for loop in outline.loops if isinstance(loop, kernel.SerialOp)}
-        self.folded = {loop.axis.data for loop in outline.loops} - self.serial
+        self.folded = {loop.axis.data for loop in outline.loops if isinstance(loop, kernel.FoldOp)}
+        self.serial = {loop.axis.data for loop in outline.loops if not outline.scan_step(loop)} - self.folded
         self.rows = self._row_axes()
         self.meetings = {outline.axes(op) for op in outline.ops}
         self.sizes = {
@@ -178,6 +179,9 @@ class _Spreader:
         count = max(power_above(length / (1.5 * each)), min(power_above(length / width), _SHORT))
         while count * rows < ENOUGH_THREADS and 2 * count * width <= length:
             count *= 2
+        # A fold combines its threads' results at every step, which only other workgroups can hide.
+        if self.folded:
+            count = min(count, _WORKGROUP if rows * _WORKGROUP >= ENOUGH_THREADS else 2 * _WORKGROUP)
         count = min(count, _LARGEST_WORKGROUP)
         for axis in self.spreadable:
             self._take(axis, count)
@@ -207,7 +211,7 @@ class _Spreader:
         return max(total, _WORKGROUP)
 
     def _transpose(self, first: str) -> bool:
-        """Where other accesses are contiguous along a second axis, give each thread a small square of the two."""
+        """Where other accesses are contiguous along a second axis, give each thread a square of the two."""
         crossing = [
             access for access in self.outline.accesses if first in access.axes and distance(access, first) > 2
         ]
@@ -217,8 +221,8 @@ class _Spreader:
                 share, other = self.shares[first], self.shares[second]
                 share.vector = min(share.vector, _SHORT)
                 other.run = min(self._width(second), share.vector)
-                self._take(first, _SHORT)
-                self._take(second, _WORKGROUP)
+                self._take(first, _SHORT if share.vector == 1 else 2 * _SHORT)
+                self._take(second, 16 * share.threads)
                 return True
         return False
 
@@ -235,17 +239,22 @@ class _Spreader:
                 share.registers = left
             elif axis not in carried:
                 most = max(self.unroll, 4 * max(other.held for other in (share, *self._neighbours(axis))))
-                share.registers = min(left, self._room(axis, min(most, 2 * _MOST_HELD)), _SHORT)
+                share.registers = min(
+                    left, self._room(axis, min(most, _MOST_HELD * (1 + self._is_product()))), _SHORT
+                )
         for axis in self.ranked:
             share = self.shares[axis]
             while (
                 axis in self.rows
-                and self._room(axis, self.unroll) > 1
+                and self._room(axis, min(self.unroll, 8)) > 1
                 and self._workgroups() >= 16 * ENOUGH_WORKGROUPS
             ):
                 if self._left(axis) % 2 and self._left(axis) < _SHORT:
                     break
                 share.registers *= 2
+
+    def _is_product(self) -> bool:
+        return any(isinstance(op, kernel.ContractOp) for op in self.outline.reductions)
 
     def _is_narrow(self) -> bool:
         return max(self.outline.accesses, key=self._weight).dtype.itemsize < 4
@@ -261,8 +270,8 @@ class _Spreader:
         reduced = {axis for op in self.outline.reductions for axis in op.axes.data}
         stored = {axis for axes in self.outline.effects.values() for axis in axes}
         for axis in self.inner:
+            long = self._left(axis) > _LONGEST_CHAIN or not self.outline.extents[axis].is_constant
             if axis in self.folded:
                 draft.blocks[axis] = draft.tile(axis)
-            elif axis in reduced and not (self.folded and axis in stored):
-                if self._left(axis) > _LONGEST_CHAIN or not self.outline.extents[axis].is_constant:
-                    draft.blocks[axis] = _LONGEST_CHAIN * draft.tile(axis)
+            elif long and axis in reduced and not (self.folded and axis in stored):
+                draft.blocks[axis] = _LONGEST_CHAIN * draft.tile(axis)
