@@ -99,6 +99,11 @@ def test_a_norm_is_not_recomputed_inside_a_product_and_a_remark_says_so():
     assert any("a matrix product reads it many times" in remark.message for remark in lowered.remarks)
 
 
+def test_joined_heads_are_stored_as_the_next_product_reads_them(device):
+    lowered = check(lambda x, w: multi_head(x) @ w, *arrays((2, 70, 96), (32, 40)), device=device)
+    assert [buffer.shape for buffer in temporaries(lowered)] == [(2, 70, 4, 8)]
+
+
 def test_equal_kernels_are_written_once():
     lowered = check(lambda x, w: np.tanh(np.tanh(np.tanh(x @ w) @ w) @ w), *arrays((64, 64), (64, 64)))
     assert (len(lowered.program.launches), len(lowered.kernels)) == (3, 1)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from xdsl.ir import OpResult, SSAValue
 
-from tolk_mlir.algebra.index import Index, estimate, row_major
+from tolk_mlir.algebra.index import Index, estimate
 from tolk_mlir.algebra.operators import identity
 from tolk_mlir.dialects import kernel, tolk
 from tolk_mlir.dialects.named import named_of
@@ -22,7 +22,7 @@ class GroupEmitter:
         self.group, self.build, self.buffers = group, build, buffers
         self._values: dict[Node, Sequence[SSAValue]] = {}
         first = group.stores[0]
-        offset = group.settle(row_major(tensor_of(first.into).shape, first.position))
+        offset = group.offset(first.into, first.position)
         outer = group.current(group.outer)
         ordered = [axis for axis in _outermost_first(offset) if axis in outer]
         axes = dict.fromkeys([*ordered, *sorted(outer), *sorted(group.current(group.summed))])
@@ -83,7 +83,7 @@ class GroupEmitter:
         return value.substitute(self._variables)
 
     def _offset(self, value: SSAValue, position: Position) -> Index:
-        return self._index(row_major(tensor_of(value).shape, position))
+        return self._index(self.group.offset(value, position))
 
     def _place(self, store: Store) -> tuple[Index, list[Index]]:
         return self._offset(store.into, store.position), list(map(self._index, store.condition))
@@ -119,10 +119,22 @@ class GroupEmitter:
             return [build.contract(inputs, self._axes(node.summed), dtype)]
         if isinstance(op, tolk.OnlineContractOp):
             return online_contract(build, inputs[0], inputs[1], self._axes(node.summed)[0])
+        if isinstance(op, tolk.GatherOp):
+            return [self._checked(inputs[0], node.inputs[0].condition)]
         chosen = build.constant(op.scalar, dtype) if isinstance(op, tolk.PadOp) else inputs.pop()
         for piece, test in zip(inputs, tests, strict=False):
             chosen = build.apply("select", build.test(test), piece, chosen)
         return [chosen]
+
+    def _checked(self, value: SSAValue, condition: Iterable[Index]) -> SSAValue:
+        """A gather from a constant needs no index, so make it depend on the indices, to have them checked."""
+        unread = self.group.picks.keys() - self._variables.keys()
+        inside = [self._index(part) for part in condition if not unread.isdisjoint(part.variables)]
+        if not inside:
+            return value
+        return self.build.apply(
+            "select", self.build.test(inside), value, self.build.constant(0, named_of(value).dtype)
+        )
 
 
 def _outermost_first(offset: Index) -> list[str]:

@@ -30,7 +30,7 @@ from tolk_mlir.passes.fusion import sort
 from tolk_mlir.passes.fusion.builder import KernelBuilder, distinct_name
 from tolk_mlir.passes.fusion.emit import GroupEmitter
 from tolk_mlir.passes.fusion.groups import Group
-from tolk_mlir.passes.fusion.planner import Planner, offset_of, stored_as
+from tolk_mlir.passes.fusion.planner import Planner, stored_as
 from tolk_mlir.passes.fusion.storage import Slot, Step, coalesce
 from tolk_mlir.support import remarks
 
@@ -44,7 +44,9 @@ class FusePass(ModulePass):
     max_buffers: int = 0
     """The most buffers in one kernel, where its root alone needs no more; 0 is no limit."""
     list_nodes: bool = False
-    """Whether a launch's location names every node that it computes; its kernel's name only the first launch's."""
+    """Whether a launch's location names every node that it computes; its kernel's name only the first
+    launch's.
+    """
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         block = op.body.block
@@ -98,7 +100,9 @@ class _Program:
         if value not in self.slots:
             storage = Storage.CONSTANT if isinstance(value.owner, tolk.DenseOp) else Storage.TEMPORARY
             storage = Storage.INPUT if isinstance(value, BlockArgument) else storage
-            self.slots[value] = Slot(_name(value), tensor_of(value), storage, value)
+            dtype, shape = tensor_of(value)
+            shape = tuple(shape[each] for each in self.planner.arrangements.get(value, range(len(shape))))
+            self.slots[value] = Slot(_name(value), Tensor(dtype, shape), storage, value)
         return self.slots[value]
 
     def build(self) -> list[Operation]:
@@ -154,9 +158,9 @@ class _Program:
         if whole and not group.serial and outer.isdisjoint(group.current(group.summed)):
             offsets: dict[Slot, set[Index]] = {}
             for use in group.loads:
-                offsets.setdefault(self.slot(use.value), set()).add(offset_of(use.value, use.position, group))
+                offsets.setdefault(self.slot(use.value), set()).add(group.offset(use.value, use.position))
             for store in group.stores:
-                written = {offset_of(store.into, store.position, group)}
+                written = {group.offset(store.into, store.position)}
                 step.pointwise |= {
                     (slot, self.slot(store.into)) for slot in offsets if offsets[slot] == written
                 }

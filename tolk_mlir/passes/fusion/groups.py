@@ -9,14 +9,15 @@ substitutions, and `Group.settle` applies them to an expression made earlier.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from xdsl.ir import Operation, SSAValue
 
-from tolk_mlir.algebra.index import ZERO, Call, Condition, Index, Shape, estimate, product
+from tolk_mlir.algebra.index import ZERO, Call, Condition, Index, Shape, estimate, product, row_major
 from tolk_mlir.algebra.ranges import Ranges
+from tolk_mlir.dialects.tolk import tensor_of
 
 Position = tuple[Index, ...]
 Axes = frozenset[str]
@@ -87,6 +88,8 @@ class Group:
     root: Operation
     order: int
     """The root's place in the graph. Groups run in this order."""
+    arrangements: Mapping[SSAValue, tuple[int, ...]]
+    """For the values that are not stored in row-major order, their dimensions from the outermost."""
     ranges: Ranges = field(default_factory=Ranges)
     outer: Axes = frozenset()
     """The axes of the root's result."""
@@ -141,6 +144,12 @@ class Group:
 
     def settle(self, value: Index) -> Index:
         return self.ranges.simplify(value.substitute(self._aliases))
+
+    def offset(self, value: SSAValue, position: Position) -> Index:
+        """Of an element in the value's buffer."""
+        shape = tensor_of(value).shape
+        order = self.arrangements.get(value, range(len(shape)))
+        return self.settle(row_major([shape[each] for each in order], [position[each] for each in order]))
 
     def settle_use(self, use: Use) -> None:
         use.position = tuple(map(self.settle, use.position))

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from tolk_mlir.algebra.index import ZERO, Condition, Index, Shape, estimate, is_tangled, product, row_major
+from tolk_mlir.algebra.index import ZERO, Condition, Index, Shape, estimate, is_tangled, product
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Labels
 from tolk_mlir.dialects.tolk import tensor_of
@@ -32,10 +32,6 @@ def stored_as(value: SSAValue) -> SSAValue:
     return value
 
 
-def offset_of(value: SSAValue, position: Position, group: Group) -> Index:
-    return group.settle(row_major(tensor_of(value).shape, position))
-
-
 class Planner:
     def __init__(self, block: Block, most_buffers: int) -> None:
         self.survey = Survey(block)
@@ -43,6 +39,7 @@ class Planner:
         self.sorts: list[tolk.SortOp] = []
         self.wanted: dict[SSAValue, float] = {}
         """The values that must be in memory, and by what place in the graph."""
+        self.arrangements: dict[SSAValue, tuple[int, ...]] = {}
         self.objections: list[tuple[Operation, str]] = []
         self._most_buffers = most_buffers or math.inf
         self._uses: defaultdict[SSAValue, list[Use]] = defaultdict(list)
@@ -74,7 +71,7 @@ class Planner:
         """Leave every use of `value` to read it from memory."""
         uses = self._uses.pop(value, [])
         for use in uses:
-            use.group.split_for([offset_of(value, use.position, use.group)])
+            use.group.split_for([use.group.offset(value, use.position)])
             use.group.loads.append(use)
         self._distinct(uses, split=False)
 
@@ -157,7 +154,7 @@ class Planner:
         store.position, store.condition = self._pick(op, store.use, position[: len(picked)], rest)
 
     def _group(self, root: Operation, shape: Shape) -> Group:
-        group = Group(root, self.survey.order[root])
+        group = Group(root, self.survey.order[root], self.arrangements)
         if product(shape) != 0:
             self.groups.append(group)
         return group
@@ -204,6 +201,8 @@ class Planner:
         host = self._host(op, alike)
         if host is None and objection:
             self.objections.append((op, objection))
+        if host is None and result not in self.wanted and (order := policy.arrangement(self._uses[result])):
+            self.arrangements[result] = order
         self._uses[result] = [use for same in alike if same is not host for use in same]
         self._load(result)
         self.wanted.setdefault(result, math.inf)
@@ -415,7 +414,7 @@ def _as_expression(value: SSAValue, position: Position, group: Group) -> Index |
 def _covers(use: Use) -> bool:
     """Whether the use's axes, between them, reach each element of its value exactly once."""
     group = use.group
-    offset = offset_of(use.value, use.position, group)
+    offset = group.offset(use.value, use.position)
     strides = {axis: offset.stride(axis) or ZERO for axis in group.axes_in(use.position)}
     expected, reached = ZERO, Index.of(1)
     for axis in sorted(strides, key=lambda axis: (estimate(strides[axis]), axis)):

@@ -109,3 +109,23 @@ def reduction_objection(op: Operation, uses: Sequence[Use], survey: Survey) -> s
     if tasks < min(ENOUGH_ROWS, group.size(outer)) and work > SMALL_WORK * tasks:
         return "the kernel would have too few rows to run in parallel"
     return None
+
+
+def arrangement(uses: Sequence[Use]) -> tuple[int, ...] | None:
+    """An order of a temporary's dimensions that suits the matrix products that read it, if its own does not.
+
+    Attention gives `[head, query, column]`, and the product after it sums over heads and columns. With those
+    two side by side the sum runs along one stretch of memory. The last dimension stays last, so writing costs
+    no more.
+    """
+    orders = set()
+    for use in uses:
+        group = use.group
+        if use.role is not Role.FACTOR or use.held is None or any(place.calls() for place in use.position):
+            return None
+        summed = [bool(group.axes_in([place]) - group.current(use.held)) for place in use.position]
+        is_window = any(len(group.axes_in([place])) > 1 for place in use.position)
+        if is_window or not summed or not summed[-1]:
+            return None
+        orders.add(tuple(sorted(range(len(summed)), key=summed.__getitem__)))
+    return orders.pop() if len(orders) == 1 else None
