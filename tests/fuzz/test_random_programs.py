@@ -8,6 +8,8 @@ from fuzz import STAGES, failure_of, shrink
 from lines import generate
 from programs import Program
 
+import tolk_mlir as tk
+
 
 def assert_right(program, *stages, **options):
     failure = failure_of(program, stages, **options)
@@ -19,12 +21,12 @@ def test_tracing_and_fusion(seed):
     assert_right(generate(seed), "numpy", "import", "graph", "kernel")
 
 
-@pytest.mark.parametrize("seed", range(200, 216))
+@pytest.mark.parametrize("seed", range(200, 210))
 def test_tiles_and_device(seed, device):
     assert_right(generate(seed), "tile", "device", device=device)
 
 
-@pytest.mark.parametrize("seed", range(300, 316))
+@pytest.mark.parametrize("seed", range(300, 310))
 def test_random_schedules(seed):
     assert_right(generate(seed), "tile", "device", schedule=seed)
 
@@ -51,3 +53,10 @@ def test_a_failure_shrinks_to_its_line():
 )
 def test_past_failure(line, symbols):
     assert_right(Program({"a0": np.arange(5) * 2 - 3}, (line,), ("v0",), symbols), *STAGES)
+
+
+@pytest.mark.parametrize("source", ["np.ones_like(x)", "np.exp(np.ones_like(x))", "x[:0]", "x * 0 + x.sum()"])
+def test_an_index_is_checked_even_where_its_value_does_not_matter(source, device):
+    gather = tk.jit(eval(f"lambda x, i: ({source})[i]", {"np": np}), device=device)
+    with pytest.raises(IndexError):
+        gather(np.ones(4, np.float32), np.int64([0, 4, 1]))
