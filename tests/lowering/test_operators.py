@@ -129,6 +129,8 @@ def near_ties(dtype):
         return np.array(
             [dtype.scalar(s * (tie + d)) for tie in ties for d in (-1, 0, 1) for s in (1, -1)], dtype.numpy
         )
+    if dtype.bits == 8:
+        return np.arange(256, dtype=np.uint8).view(dtype.numpy) if dtype.is_float else special(dtype)
     if dtype.bits < 32:
         return (
             np.arange(0, 1 << 16, 97, dtype=np.uint16).view(dtype.numpy) if dtype.is_float else special(dtype)
@@ -147,7 +149,7 @@ def test_casts(dtype, target, lanes):
     results = load(elementwise(dtype, [("cast", "%a", to) for to in DType], lanes), target)(a, a)
     for to, actual in zip(DType, results, strict=True):
         if to.is_float:
-            assert_same(actual, np.array([rounded(value, to) for value in exact]), str(to))
+            assert_same(actual, np.array([rounded(value, to) for value in exact]).astype(to.numpy), str(to))
         elif to.is_integer and dtype.is_float:
             defined = [math.isfinite(value) and to.lowest <= int(value) <= to.highest for value in exact]
             assert actual[defined].tolist() == [int(v) for v, ok in zip(exact, defined, strict=True) if ok], (

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 Scalar = bool | int | float
+_NUMPY_LACKS = {"bf16": ml_dtypes.bfloat16, "e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 
 
 class DType(Enum):
@@ -28,17 +29,22 @@ class DType(Enum):
     BF16 = "bf16"
     F32 = "f32"
     F64 = "f64"
+    E4M3 = "e4m3"
+    """It has no infinity: what is too large for it becomes NaN."""
+    E5M2 = "e5m2"
 
     def __init__(self, text: str) -> None:
-        self.is_float = "f" in text
+        self.is_float = "f" in text or text[0] == "e"
         self.is_signed = text[0] == "i"
         self.is_unsigned = text[0] == "u"
         self.is_integer = self.is_signed or self.is_unsigned
-        self.bits = 8 if text == "bool" else int(text.lstrip("biuf"))
+        self.bits = 8 if text == "bool" or text[0] == "e" else int(text.lstrip("biuf"))
         self.itemsize = self.bits // 8
         self.is_narrow_float = self.is_float and self.bits < 32
+        self.is_foreign = text in _NUMPY_LACKS
+        """Whether NumPy has it only through ml_dtypes."""
         self.numpy: np.dtype[Any] = np.dtype(
-            ml_dtypes.bfloat16 if text == "bf16" else bool if text == "bool" else f"{text[0]}{self.itemsize}"
+            _NUMPY_LACKS.get(text, bool if text == "bool" else f"{text[0]}{self.itemsize}")
         )
 
     def __str__(self) -> str:
@@ -57,13 +63,13 @@ class DType(Enum):
     @property
     def lowest(self) -> Scalar:
         if self.is_float:
-            return -np.inf
+            return -self.highest
         return int(np.iinfo(self.numpy).min) if self.is_integer else False
 
     @property
     def highest(self) -> Scalar:
         if self.is_float:
-            return np.inf
+            return 448.0 if self is DType.E4M3 else np.inf
         return int(np.iinfo(self.numpy).max) if self.is_integer else True
 
     def scalar(self, value: Any) -> Scalar:

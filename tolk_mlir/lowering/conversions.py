@@ -9,6 +9,13 @@ from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.lowering.builder import Builder, Value
 from tolk_mlir.lowering.types import BF16, F16, F32, F64, I16, I32, I64, Type, register_type
 
+_ENCODINGS = {
+    DType.F16: (10, 15, 0x7C00, 0x7E00),
+    DType.E5M2: (2, 15, 0x7C, 0x7E),
+    DType.E4M3: (3, 7, 0x7F, 0x7F),
+}
+"""The bits of the fraction, the exponent's bias, the code of what is too large, and that of NaN."""
+
 
 def cast(b: Builder, value: Value, source: DType, result: DType) -> Value:
     if source is result:
@@ -71,6 +78,13 @@ def _has_f16(b: Builder) -> bool:
 
 
 def _widen(b: Builder, value: Value, source: DType) -> Value:
+    if source is DType.E5M2:
+        return _widen(b, b.convert("zext", value, I16) << 8, DType.F16)
+    if source is DType.E4M3:
+        # As an f16 it is 256 times too small. Only NaN carries into the exponent's spare bit, where the
+        # extension left a copy of the sign.
+        half = b.convert("sext", value, I16) << 7
+        return _widen(b, half ^ (half + 0x80) & 0x4000, DType.F16) * 256.0
     if source is DType.F16 and _has_f16(b):
         return b.convert("fpext", b.convert("bitcast", value, F16), F32)
     bits = b.convert("zext", value, I32)
@@ -84,7 +98,7 @@ def _widen(b: Builder, value: Value, source: DType) -> Value:
 
 def _narrow(b: Builder, value: Value, result: DType) -> Value:
     # The bf16 instructions of CPUs flush subnormals.
-    if _has_f16(b) if result is DType.F16 else b.target.family != "cpu":
+    if _has_f16(b) if result is DType.F16 else result is DType.BF16 and b.target.family != "cpu":
         return b.convert("bitcast", b.convert("fptrunc", value, F16 if result is DType.F16 else BF16), I16)
     bits = b.convert("bitcast", value, I32)
     is_nan = b.compare("uno", value, value)
@@ -92,10 +106,12 @@ def _narrow(b: Builder, value: Value, result: DType) -> Value:
         return b.convert(
             "trunc", b.select(is_nan, bits | 1 << 22, bits + 0x7FFF + (bits >> 16 & 1)) >> 16, I16
         )
-    magnitude = bits & 0x7FFFFFFF
-    normal = (magnitude - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
-    # Adding a half leaves the subnormal's bits, rounded by the hardware, at the bottom of the mantissa.
-    subnormal = b.convert("bitcast", absolute(b, value) + 0.5, I32) - (126 << 23)
-    finite = b.select(magnitude < 113 << 23, subnormal, normal)
-    half = b.select(is_nan, 0x7E00, b.select(magnitude >= 143 << 23, 0x7C00, finite))
-    return b.convert("trunc", half | (bits >> 16 & 0x8000), I16)
+    fraction, bias, overflow, nan = _ENCODINGS[result]
+    magnitude, dropped = bits & 0x7FFFFFFF, 23 - fraction
+    normal = (magnitude - (127 - bias << 23) + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped
+    # Adding this power of two leaves the subnormal's bits, rounded by the hardware, at the mantissa's bottom.
+    power = dropped + 1 - bias
+    subnormal = b.convert("bitcast", absolute(b, value) + 2.0**power, I32) - (127 + power << 23)
+    finite = b.select(magnitude < 128 - bias << 23, subnormal, b.select(normal < overflow, normal, overflow))
+    sign = bits >> 32 - result.bits & 1 << result.bits - 1
+    return b.convert("trunc", b.select(is_nan, nan, finite) | sign, register_type(result))

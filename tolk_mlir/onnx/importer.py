@@ -35,7 +35,7 @@ from tolk_mlir.onnx.operators.registry import (
 from tolk_mlir.ops.graph import identifier, refuse
 from tolk_mlir.ops.values import Value, argument, constant, finish
 from tolk_mlir.outcome import InvalidInput, Location, Phase, TolkError, raise_cause
-from tolk_mlir.support.garbage import collector_paused
+from tolk_mlir.support.forks import compiling
 
 TYPICAL_SIZE = 64
 """Stands for a size that nobody has given, when an operator must choose by it."""
@@ -178,6 +178,7 @@ class _Importer(Importing):
             for item in node.attribute
             if not item.ref_attr_name or item.ref_attr_name in scope.attributes
         }
+        results: Sequence[Item]
         if function := self.model.functions.get((domain_of(node.domain), node.op_type, node.overload)):
             results = self.expand(function, inputs, attributes, scope)
         else:
@@ -271,7 +272,7 @@ def check_supported(model: Model) -> None:
 
 def import_model(model: Model, given: Mapping[str, Array], sizes: Mapping[str, int]) -> Imported:
     """`given` has examples of any of the inputs, and `sizes` of any other symbols."""
-    with collector_paused(), _Importer(model) as graph, graph.composite():
+    with compiling(), _Importer(model) as graph, graph.composite():
         scope = _Scope(dict(model.initializers), model.opsets, {})
         inputs = [
             item for item in model.graph.input if item.name in given or item.name not in model.initializers

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, NodeProto
@@ -59,10 +60,9 @@ class Operator:
         for name, given in attributes.items():
             if name not in self.attributes:
                 raise ValueError(f"it has no attribute {name!r} in this opset")
-            if given.type != int(self.attributes[name].type):
-                raise ValueError(
-                    f"its attribute {name} must be of the kind {self.attributes[name].type.name}"
-                )
+            kind: Any = self.attributes[name].type
+            if given.type != int(kind):
+                raise ValueError(f"its attribute {name} must be of the kind {kind.name}")
         for name, attribute in self.attributes.items():
             if attribute.required and name not in attributes:
                 raise ValueError(f"its attribute {name} is missing")

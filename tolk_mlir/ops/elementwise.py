@@ -69,6 +69,8 @@ def isinf(x: Operand) -> Value:
 
 def isfinite(x: Operand) -> Value:
     value = lift(x)
+    if value.dtype is DType.E4M3:
+        return ~isnan(value)
     return abs(value) < math.inf if value.dtype.is_float else fit(True, DType.BOOL, value.shape)
 
 

@@ -15,7 +15,7 @@ from tolk_mlir.ops.values import Operand, Value, apply, bitcast, iota, lift
 
 _STEP = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
-_DIGITS = {DType.BF16: 8, DType.F16: 11, DType.F32: 24, DType.F64: 53}
+_DIGITS = {DType.E5M2: 3, DType.E4M3: 4, DType.BF16: 8, DType.F16: 11, DType.F32: 24, DType.F64: 53}
 
 
 def random_bits(seed: Value, shape: Shape) -> Value:

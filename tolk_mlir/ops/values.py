@@ -187,7 +187,7 @@ def fit(item: Operand, dtype: DType, shape: Shape) -> Value:
     """`item` cast and broadcast. A Python integer that the type cannot hold raises `OverflowError`."""
     if type(item) in (bool, int, float) or type(item).__base__ in (np.floating, np.signedinteger):
         with np.errstate(over="ignore"):
-            number = dtype.scalar(np.asarray(float(item) if dtype is DType.BF16 else item, dtype.numpy))
+            number = dtype.scalar(np.asarray(float(item) if dtype.is_foreign else item, dtype.numpy))
         return emit(tolk.ConstantOp, [], dtype, shape, value=number)
     return broadcast_to(lift(item, dtype), shape)
 

@@ -33,7 +33,14 @@ from tolk_mlir.dialects.tolk.movement import (
     SliceOp,
     ViewOp,
 )
-from tolk_mlir.dialects.tolk.reductions import ContractOp, OnlineContractOp, ReduceOp, ScanOp, SortOp
+from tolk_mlir.dialects.tolk.reductions import (
+    ContractOp,
+    FormatAttr,
+    OnlineContractOp,
+    ReduceOp,
+    ScanOp,
+    SortOp,
+)
 
 __all__ = [
     "ELEMENTWISE",
@@ -76,5 +83,5 @@ Tolk = Dialect(
         *(ReshapeOp, PermuteOp, BroadcastOp, SliceOp, ReindexOp, PadOp, ConcatenateOp, MaterializeOp),
         *(GatherOp, ScatterOp, InsertOp, ReduceOp, ContractOp, OnlineContractOp, ScanOp, SortOp),
     ],
-    ATTRIBUTES,
+    [*ATTRIBUTES, FormatAttr],
 )

@@ -85,7 +85,7 @@ class Number(Traced):
         if dtype not in self._inputs:
             recipe, text = (
                 self.graph.recipe,
-                f"float({self.variable})" if dtype is DType.BF16 else self.variable,
+                f"float({self.variable})" if dtype.is_foreign else self.variable,
             )
             array = recipe.bind(f"np.asarray({text}, {recipe.constant(dtype.numpy)})")
             self._inputs[dtype] = self.graph.add_input(self.label, Tensor(dtype, ()), array)

@@ -51,7 +51,11 @@ def _cumulative(
 
 def _without_nan(function: Callable[..., Any], fill: float, a: Tracer, *args: Any, **options: Any) -> Any:
     value = a.value
-    cleaned = values.where(isnan(value), fill, value) if value.dtype.is_float else value
+    cleaned = (
+        values.where(isnan(value), min(max(fill, value.dtype.lowest), value.dtype.highest), value)
+        if value.dtype.is_float
+        else value
+    )
     return function(Tracer(cleaned), *args, **options)
 
 

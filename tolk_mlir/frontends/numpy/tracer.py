@@ -276,7 +276,13 @@ class Tracer(Traced, NDArrayOperatorsMixin):
     def __pow__(self, exponent: Any) -> Any:
         if type(exponent) is int and exponent == 2 and not self.is_scalar:
             return np.square(self)
-        if type(exponent) is float and exponent == 0.5 and self.dtype.kind == "f" and not self.is_scalar:
+        if (
+            type(exponent) is float
+            and exponent == 0.5
+            and self.dtype.kind == "f"
+            and self.itemsize > 1
+            and not self.is_scalar
+        ):
             return np.sqrt(self)
         return np.power(self, exponent)
 

@@ -7,6 +7,7 @@ from functools import partial
 from operator import index as as_integer
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tolk_mlir.algebra.dtypes import DType
@@ -94,7 +95,7 @@ def round_(a: Tracer, decimals: int = 0, out: Any = None) -> Value:
 def nan_to_num(x: Tracer, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     value = x.value
     if value.dtype.is_float:
-        largest = float(np.nextafter(*np.array([math.inf, 0], x.dtype)))
+        largest = float(ml_dtypes.finfo(x.dtype).max)
         high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
         for special, filler in ((apply("eq", value, math.inf), high), (apply("eq", value, -math.inf), low)):
             value = values.where(special, lift(filler, value.dtype), value)

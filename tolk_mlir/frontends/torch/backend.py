@@ -15,6 +15,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tolk_mlir.algebra.formats import FORMATS
 from tolk_mlir.frontends.torch.decompositions import decompositions
 from tolk_mlir.frontends.torch.partition import Partition
 from tolk_mlir.frontends.torch.segment import Options
@@ -25,6 +26,10 @@ def _options(given: Mapping[str, Any], mode: str | None) -> Options:
     known = [field.name for field in dataclasses.fields(Options)]
     if unknown := [*sorted(given.keys() - known), *([f"mode={mode}"] if mode else [])]:
         detail = f"the tolk back end has no option {unknown[0]!r}; it has {', '.join(known)}"
+        raise CauseAt(Phase.IMPORT, InvalidInput("options", detail))
+    formats = [name for name, form in FORMATS.items() if form.extent != "token"]
+    if given.get("weights") is not None and not (given["weights"] in formats and given.get("freeze")):
+        detail = f"the option 'weights' needs 'freeze': True, and is one of {', '.join(formats)}"
         raise CauseAt(Phase.IMPORT, InvalidInput("options", detail))
     return Options(**given)
 

@@ -7,9 +7,10 @@ is checked for each new set of them, and one that does not fit gets a program of
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from tolk_mlir.driver import Lowered, compile_module, gpu_index
 from tolk_mlir.driver.devices import target_of
 from tolk_mlir.driver.lowered import PipelineLike
 from tolk_mlir.frontends import freezing
-from tolk_mlir.frontends.quantized_weights import quantize_weights
+from tolk_mlir.frontends.quantized_weights import quantize_weights, run_encoders
 from tolk_mlir.frontends.torch import nodes
 from tolk_mlir.frontends.torch.importer import Importer
 from tolk_mlir.frontends.torch.sizes import Numbers
@@ -29,7 +30,7 @@ from tolk_mlir.frontends.torch.tensors import Layout, borrowed, to_tensor
 from tolk_mlir.ops.graph import Graph
 from tolk_mlir.ops.movement import inverse, permute
 from tolk_mlir.outcome import public_errors
-from tolk_mlir.support.garbage import collector_paused
+from tolk_mlir.support.forks import compiling
 
 _REMEMBERED_SIZES = 4096
 Tensors = dict[Node, Any]
@@ -102,9 +103,11 @@ class _Variant:
         self.gpu = gpu_index(device)
         self.shaping = settings.shaping(self.gpu)
         written = {nodes.first_operand(node) for node in segment.body if nodes.is_update(node)}
-        with collector_paused(), Graph(segment.name) as graph:
+        with compiling(), Graph(segment.name) as graph:
             importer = Importer(graph, dict(numbers))
-            layouts = {node: importer.argument(node, node.name, written=node in written) for node in segment.inputs}
+            layouts = {
+                node: importer.argument(node, node.name, written=node in written) for node in segment.inputs
+            }
             for node in segment.body:
                 importer.lower(node)
             orders = {node: importer.layout(node).order for node in segment.results}
@@ -118,16 +121,32 @@ class _Variant:
             for node, order in orders.items()
         ]
         fixed = [node for node in layouts if node in segment.weights and _is_static(node)]
-        self._folded: _Folded | None = None
+        self._folded: list[_Folded] = []
+        if segment.frozen and options.weights:
+            inputs = list(layouts)
+            encoded = quantize_weights(
+                module, [inputs.index(node) for node in fixed], FORMATS[options.weights]
+            )
+            programs = [(compile_module(each, device), at) for each, at in encoded.programs]
+            sources = {inputs[place]: layouts[inputs[place]] for place in encoded.sources}
+            self._folded.append(_Folded(partial(run_encoders, programs), sources))
+            layouts = {
+                node: layouts[node] for place, node in enumerate(inputs) if place not in encoded.dropped
+            }
+        inputs = list(layouts)
         if segment.frozen and (
-            split := freezing.split(module, [segment.inputs.index(node) for node in fixed], target_of(device))
+            split := freezing.split(
+                module, [inputs.index(node) for node in fixed if node in layouts], target_of(device)
+            )
         ):
-            sources = [segment.inputs[place] for place in split.sources]
-            self._folded = _Folded(compile_module(split.prepare, device), {n: layouts[n] for n in sources})
-            layouts = {node: layouts[node] for place, node in enumerate(segment.inputs) if place not in split.dropped}
+            sources = {inputs[place]: layouts[inputs[place]] for place in split.sources}
+            self._folded.append(_Folded(compile_module(split.prepare, device).run, sources))
+            layouts = {node: layouts[node] for place, node in enumerate(inputs) if place not in split.dropped}
         self._lowered = compile_module(module, device, options.pipeline, captured=True)
         on_host = {node for node in fixed if nodes.example_of(node).device.type == "cpu"}
-        self._inputs = [(node, _Borrower(each) if node in on_host else each.pack) for node, each in layouts.items()]
+        self._inputs = [
+            (node, _Borrower(each) if node in on_host else each.pack) for node, each in layouts.items()
+        ]
         self._layouts = layouts
 
     def admits(self, numbers: Numbers) -> bool:
@@ -145,14 +164,16 @@ class _Variant:
         arguments = [pack(tensors[node]) for node, pack in self._inputs]
         if self._feeds:
             arguments += self._fed(numbers)
-        if self._folded:
-            arguments += self._folded.arrays(tensors)
+        for folded in self._folded:
+            arguments += folded.arrays(tensors)
         for runs in _RECORDINGS:
             owned = [layout.pack(tensors[node]) for node, layout in self._layouts.items()]
             runs.append(Run(self._lowered, owned + arguments[len(owned) :]))
         for (node, order, place), array in zip(self._results, self._lowered.run(*arguments), strict=True):
             tensor = to_tensor(array, order)
-            tensors[node] = tensor if tensor.device == (place or self._place) else tensor.to(place or self._place)
+            tensors[node] = (
+                tensor if tensor.device == (place or self._place) else tensor.to(place or self._place)
+            )
 
 
 def _is_static(node: Node) -> bool:
@@ -178,7 +199,7 @@ class _Borrower:
 class _Folded:
     """What depends on the weights alone, for each module that shares the graph. It lives as long as they do."""
 
-    def __init__(self, prepare: Lowered, sources: dict[Node, Layout]) -> None:
+    def __init__(self, prepare: Callable[..., Sequence[Any]], sources: dict[Node, Layout]) -> None:
         self._prepare, self._sources = prepare, sources
         self._made: dict[tuple[int, ...], tuple[list[Any], Sequence[Any], list[Any]]] = {}
 
@@ -188,7 +209,7 @@ class _Folded:
         state = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
         made = self._made.get(key)
         if made is None or made[0] != state:
-            arrays = self._prepare.run(*map(Layout.pack, self._sources.values(), weights))
+            arrays = self._prepare(*map(Layout.pack, self._sources.values(), weights))
             watchers = [weakref.ref(weight, lambda _: self._made.pop(key, None)) for weight in weights]
             made = self._made[key] = state, arrays, watchers
         return made[1]

@@ -65,7 +65,12 @@ class Layout(NamedTuple):
 
 def to_numpy(tensor: torch.Tensor) -> Any:
     if (foreign := _FOREIGN.get(tensor.dtype)) is not None:
-        return tensor.resolve_neg().view(torch.int16 if foreign.itemsize == 2 else torch.int8).numpy().view(foreign)
+        return (
+            tensor.resolve_neg()
+            .view(torch.int16 if foreign.itemsize == 2 else torch.int8)
+            .numpy()
+            .view(foreign)
+        )
     return tensor.numpy(force=True)
 
 

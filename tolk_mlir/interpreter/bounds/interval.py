@@ -101,7 +101,14 @@ class Interval:
         """The ends, which may be of a wider type, as values of `dtype`."""
         low = np.asarray(narrowed(self.low, dtype), dtype.computed_as.numpy)
         high = low if self.high is self.low else np.asarray(narrowed(self.high, dtype), low.dtype)
-        return replace(self, dtype=dtype, low=low, high=high)
+        if dtype is not DType.E4M3:
+            return replace(self, dtype=dtype, low=low, high=high)
+        # What overflows is NaN, and the numbers up to the greatest remain unless both ends overflow.
+        nan, gone = np.isnan(low) | np.isnan(high), np.isnan(low) & np.isnan(high)
+        gone &= ~((self.low < 0) & (self.high > 0))
+        low = np.where(np.isnan(low) & ~gone, np.float32(dtype.lowest), low)
+        high = np.where(np.isnan(high) & ~gone, np.float32(dtype.highest), high)
+        return replace(self, dtype=dtype, low=low, high=high, nan=self.nan | nan)
 
 
 def _before(a: Array, b: Array) -> Any:

@@ -147,9 +147,12 @@ class Editor:
         return self.make(tolk.ReduceOp, [value], result, kind=kind, axes=tuple(axes))
 
     def contract(self, left: SSAValue, right: SSAValue, labels: Labels, dtype: DType) -> SSAValue:
+        """In place of a contraction, it keeps the formats of that one's factors."""
+        old: dict[str, Any] = self.cursor.properties
+        formats = {name: old[name].data for name in ("left_format", "right_format") if name in old}
         extents = dict(zip(labels.left + labels.right, shape_of(left) + shape_of(right), strict=True))
         result = Tensor(dtype, tuple(extents[label] for label in labels.result))
-        return self.make(tolk.ContractOp, [left, right], result, labels=labels)
+        return self.make(tolk.ContractOp, [left, right], result, labels=labels, **formats)
 
     def split_axis(
         self, value: SSAValue, axis: int, count: IndexLike, length: IndexLike, fill: Scalar

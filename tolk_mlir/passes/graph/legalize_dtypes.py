@@ -2,7 +2,7 @@
 
     %y = tolk.exp %x : f16[n]   ->   cast(exp(cast(%x) : f32)) : f16
 
-Afterwards `f16` and `bf16` are only moved, selected, converted, and read as the factors of contractions.
+Afterwards narrow floats are only moved, selected, converted, and read as the factors of contractions.
 
 The types named in `emulated` are treated as if the target had no instruction for them. They are computed in
 the next wider type, factors included, and `f16` and `bf16` are converted to and from `f32` by integer
@@ -23,12 +23,13 @@ from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Tensor
 from tolk_mlir.dialects.locations import location_of
+from tolk_mlir.dialects.provenance import bare
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase, Unsupported
 from tolk_mlir.passes.graph import float_bits
 from tolk_mlir.passes.graph.editor import Editor, dtype_of, functions_of, shape_of, splat_of
 
 _WIDER = {
-    **dict.fromkeys((DType.F16, DType.BF16), DType.F32),
+    **dict.fromkeys((DType.F16, DType.BF16, DType.E4M3, DType.E5M2), DType.F32),
     **dict.fromkeys((DType.I8, DType.I16), DType.I32),
     **dict.fromkeys((DType.U8, DType.U16), DType.U32),
     DType.F32: DType.F64,
@@ -36,6 +37,23 @@ _WIDER = {
     DType.U32: DType.U64,
 }
 _NAMES = {name: dtype for dtype in DType for name in (dtype.value, dtype.numpy.name)} | {"half": DType.F16}
+
+
+def emulated_types(names: Sequence[str]) -> frozenset[DType]:
+    for name in names:
+        if name.strip().lower() not in _NAMES:
+            detail = f"cannot emulate {name!r}; the dtypes are {', '.join(map(str, DType))}"
+            raise CauseAt(Phase.TRANSFORM, InvalidInput("emulated dtype", detail))
+    return frozenset(_NAMES[name.strip().lower()] for name in names)
+
+
+def emulation_of(dtype: DType, emulated: frozenset[DType]) -> DType | None:
+    """The type that `dtype` is computed in, if there is one."""
+    while dtype.is_narrow_float or dtype in emulated:
+        if dtype not in _WIDER:
+            return None
+        dtype = _WIDER[dtype]
+    return dtype
 
 
 def _computes(op: Operation) -> bool:
@@ -50,6 +68,7 @@ class _Legalizer(Editor):
     def __init__(self, function: tolk.FuncOp, emulated: frozenset[DType]) -> None:
         super().__init__(function)
         self._emulated = emulated
+        self._by_hand = emulated & {DType.F16, DType.BF16}
         self._converted: dict[tuple[SSAValue, DType], SSAValue] = {}
 
     def run(self) -> None:
@@ -64,20 +83,16 @@ class _Legalizer(Editor):
                 self.replace(op, self._convert(op.operands[0], op.tensor.dtype))
 
     def _computed_as(self, dtype: DType) -> DType:
-        while dtype.is_narrow_float or dtype in self._emulated:
-            if dtype not in _WIDER:
-                detail = f"{dtype} is to be emulated, but there is no wider type to compute it in"
-                raise CauseAt(
-                    Phase.TRANSFORM, Unsupported("emulated dtype", detail), location_of(self.cursor)
-                )
-            dtype = _WIDER[dtype]
-        return dtype
+        if (wide := emulation_of(dtype, self._emulated)) is None:
+            detail = f"{dtype} is to be emulated, but there is no wider type to compute it in"
+            raise CauseAt(Phase.TRANSFORM, Unsupported("emulated dtype", detail), location_of(self.cursor))
+        return wide
 
     def _by_bits(self, value: SSAValue, dtype: DType) -> bool:
         source = dtype_of(value)
         # Going through f32 would round an f64 twice.
         ends = (source,) if source is DType.F64 else (source, dtype)
-        return source is not dtype and any(end.is_narrow_float and end in self._emulated for end in ends)
+        return source is not dtype and any(end in self._by_hand for end in ends)
 
     def _convert(self, value: SSAValue, dtype: DType) -> SSAValue:
         if (value, dtype) not in self._converted:
@@ -86,10 +101,14 @@ class _Legalizer(Editor):
                 result = self.constant(number, Tensor(dtype, shape_of(value)))
             elif not self._by_bits(value, dtype):
                 result = self.cast(value, dtype)
-            elif source.is_narrow_float and source in self._emulated:
-                result = self._convert(float_bits.widen(self, value), dtype)
             else:
-                result = float_bits.narrow(self, self.cast(value, DType.F32), dtype)
+                # The arithmetic of a conversion is not that of the node, and has a precision of its own.
+                location, self.location = self.location, bare(self.location)
+                if source in self._by_hand:
+                    result = self._convert(float_bits.widen(self, value), dtype)
+                else:
+                    result = float_bits.narrow(self, self.cast(value, DType.F32), dtype)
+                self.location = location
             self._converted[value, dtype] = result
         return self._converted[value, dtype]
 
@@ -124,10 +143,6 @@ class LegalizeDTypesPass(ModulePass):
     emulated: tuple[str, ...] = ()
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for name in self.emulated:
-            if name.strip().lower() not in _NAMES:
-                detail = f"cannot emulate {name!r}; the dtypes are {', '.join(map(str, DType))}"
-                raise CauseAt(Phase.TRANSFORM, InvalidInput("emulated dtype", detail))
-        emulated = frozenset(_NAMES[name.strip().lower()] for name in self.emulated)
+        emulated = emulated_types(self.emulated)
         for function in functions_of(op):
             _Legalizer(function, emulated).run()

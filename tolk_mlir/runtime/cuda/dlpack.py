@@ -22,8 +22,9 @@ CUDA = 2
 LEGACY_STREAM = 1
 """DLPack's number for the default stream."""
 
+_FOREIGN = {DType.BF16: 4, DType.E4M3: 10, DType.E5M2: 12}
 _CODES = {
-    dtype: (4 if dtype is DType.BF16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.numpy.kind], dtype.bits, 1)
+    dtype: (_FOREIGN.get(dtype) or {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.numpy.kind], dtype.bits, 1)
     for dtype in DType
 }
 _DTYPES = {code: dtype.numpy for dtype, code in _CODES.items()}

@@ -10,6 +10,7 @@ from tolk_mlir.dialects import kernel
 from tolk_mlir.passes.schedule.choose import SchedulePass
 from tolk_mlir.passes.schedule.cpu.attention import plan_attention
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
+from tolk_mlir.passes.schedule.cpu.decoding import plan_few_rows
 from tolk_mlir.passes.schedule.cpu.product import plan_product
 from tolk_mlir.passes.schedule.cpu.streams import plan_streams
 from tolk_mlir.passes.schedule.outline import Outline
@@ -21,7 +22,9 @@ def choose(outline: Outline, target: Target, options: SchedulePass) -> tuple[Act
         return ()
     draft = CpuDraft(outline, target, options)
     only = outline.reductions[0] if len(outline.reductions) == 1 and not outline.loops else None
-    if (
+    if plan_few_rows(draft):
+        pass
+    elif (
         isinstance(only, kernel.ContractOp)
         and outline.is_product(only)
         and set(outline.effects.values()) == {only.named.axes}

@@ -1,7 +1,7 @@
 """Products of a few rows with a factor that is stored in narrow panels, and decoded in registers.
 
-A thread keeps every row's sums for a few columns, and takes whole words and whole groups, so that each shift is a
-constant and each scale is read once. The other threads of the workgroup take other stretches of the sum.
+A thread keeps every row's sums for a few columns, and takes whole words and whole groups, so that each shift
+is a constant and each scale is read once. The other threads of the workgroup take other stretches of the sum.
 """
 
 from __future__ import annotations
@@ -27,7 +27,11 @@ def schedule_few_rows(draft: Draft, target: GpuTarget) -> bool:
         return False
     first = panels[0]
     column, size = first.columns[0], outline.size(first.columns[:1])
-    most = min(target.vector_bytes // first.load.dtype.itemsize, _MOST_SUMS // power_above(outline.size(first.rows)), 8)
+    most = min(
+        target.vector_bytes // first.load.dtype.itemsize,
+        _MOST_SUMS // power_above(outline.size(first.rows)),
+        8,
+    )
     width = min(most, size & -size)
     across = min(_COLUMNS, power_above(size)) // width
     draft.tiles |= {axis: layout(registers(outline.size([axis]))) for axis in first.rows}

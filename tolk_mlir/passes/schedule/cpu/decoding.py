@@ -1,0 +1,50 @@
+"""Products whose larger factor is decoded from narrow storage.
+
+With few rows, memory is the limit: each task streams one panel, decodes it in registers, and holds every row's
+sums. With many, the ordinary product applies, and its copy into scratch does the decoding.
+"""
+
+from __future__ import annotations
+
+from tolk_mlir.algebra.actions import Action
+from tolk_mlir.passes.schedule.cpu.common import CpuDraft
+from tolk_mlir.passes.schedule.draft import digits
+from tolk_mlir.passes.schedule.panels import Panel, panels_of
+
+PREFETCH_BYTES = 4096
+STEP_BYTES = 256
+"""Of a panel, in one pass through the innermost loop."""
+
+
+def plan_few_rows(draft: CpuDraft) -> bool:
+    """Returns whether the kernel is such products, with nothing else but elementwise work."""
+    outline = draft.outline
+    panels = panels_of(outline)
+    if not panels or not draft.options.matrix_vector:
+        return False
+    first = panels[0]
+    rows = outline.in_order(first.rows)
+    column, *others = first.columns
+    lanes, height = draft.lanes(first.op.named.dtype), outline.size(rows)
+    room = max((draft.target.vector_registers - 6) // height, 1)
+    vectors = 1 << room.bit_length() - 1
+    draft.tiles |= {axis: digits(draft.size(axis)) for axis in rows}
+    draft.tiles[column] = draft.vectors(column, lanes, vectors)
+    for axis in others:
+        vectors //= -(-draft.tile(column) // lanes)
+        draft.tiles[axis] = digits(min(max(vectors, 1), draft.size(axis)))
+    for panel in panels:
+        _plan_sum(draft, panel)
+    stored = outline.reductions[-1].named.axes
+    draft.parallel = outline.in_order(stored - {*rows, *first.columns})
+    return True
+
+
+def _plan_sum(draft: CpuDraft, panel: Panel) -> None:
+    row_bytes = (panel.load.stride(panel.step) or 1) * panel.load.dtype.itemsize
+    draft.tiles |= {axis: digits(draft.size(axis)) for axis in panel.within}
+    steps = max(STEP_BYTES // row_bytes, 1)
+    draft.tiles[panel.step] = digits(steps if draft.outline.extents[panel.step] % steps == 0 else 1)
+    draft.order += [axis for axis in (panel.step, *panel.within) if axis not in draft.order]
+    name = draft.outline.name(panel.load.op.results[0])
+    draft.others.append(Action.of("prefetch", name, panel.step, PREFETCH_BYTES // row_bytes))
