@@ -33,7 +33,7 @@ from tolk_mlir.support.cores import usable_cores
 
 TURNS = 7
 TURN_SECONDS = 0.01
-TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 2e-5, "float64": 1e-12}
+TOLERANCES = {"float8_e4m3fn": 8e-3, "bfloat16": 8e-3, "float16": 1e-3, "float32": 2e-5, "float64": 1e-12}
 """Of the norm of the error over that of the result."""
 SDPA = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 

@@ -54,6 +54,10 @@ def matmul_transposed(a, b):
     return matmul(a, b.T)
 
 
+def matmul_fp8(a, b):
+    return np.matmul(a, b.T, dtype=np.float32).astype(BF16)
+
+
 def linear_gelu(x, weight, bias):
     return tk.nn.gelu(x @ weight + bias, approximate="tanh").astype(x.dtype)
 
@@ -106,6 +110,9 @@ _product("matmul f32", matmul, np.float32, 4096, 4096, 4096)
 _product("linear + bias + GELU bf16", linear_gelu, BF16, 4096, 4096, 4096, (4096,))
 _product("linear + bias + GELU bf16", linear_gelu, BF16, 16384, 768, 3072, (3072,))
 _add("a @ b.T bf16 4096 cubed", MATMUL, matmul_transposed, BF16, *[(4096, 4096)] * 2, operations=2 * 4096**3)
+for title, core in (("by fp8 cores", "wgmma_e4m3"), ("by f16 cores", None)):
+    fp8 = (ml_dtypes.float8_e4m3fn, (4096, 4096), (4096, 4096))
+    _add(f"a @ b.T e4m3 4096 cubed {title}", MATMUL, matmul_fp8, *fp8, operations=2 * 4096**3, core=core)
 _add(
     "conv 3x3 f16, 32x128x56x56 to 128",
     MATMUL,

@@ -99,3 +99,10 @@ def matmul(a, b):
 
 def matmul_transposed(a, b):
     return a @ b.T
+
+
+def matmul_fp8(a, b):
+    if a.dtype is torch.float64:
+        return a @ b.T
+    one = torch.ones((), device=a.device)
+    return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)

@@ -8,7 +8,7 @@ from helpers import normal
 
 import tolk_mlir as tk
 
-BF16 = ml_dtypes.bfloat16
+BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
 
 class Case(NamedTuple):
@@ -125,6 +125,7 @@ CORE_PRODUCTS = {
     "symbolic rows": Case(matmul, [(70, 128), (128, 64)], BF16, ROWS),
     "symbolic": Case(matmul, [(70, 50), (50, 64)], BF16, {**BOTH, "w": {0: "m"}}),
     "i8": Case(widening, [(80, 160), (160, 64)], np.int8),
+    "fp8": Case(lambda x, w: np.matmul(x, w, dtype=np.float32), [(80, 160), (160, 64)], E4M3),
     "u8 turned": Case(lambda x, w: widening(x, w.T), [(80, 160), (64, 160)], np.uint8),
     "convolution": Case(
         lambda x, w: tk.nn.conv2d(x, w, None, 1, 1), [(2, 8, 9, 9), (40, 8, 3, 3)], np.float16

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gpu_cases import BF16, CORE_PRODUCTS, LENGTHS, ROWS, Case, attention, causal, matmul
-from helpers import check
+from gpu_cases import BF16, CORE_PRODUCTS, E4M3, E5M2, LENGTHS, ROWS, Case, attention, causal, matmul
+from helpers import check, normal
 
+import tolk_mlir as tk
 from tolk_mlir import settings, targets
+from tolk_mlir.algebra.dtypes import DType
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +66,19 @@ def test_an_odd_number_of_blocks_gets_no_cluster(hopper):
 )
 def test_attention_in_turns(case, expected, hopper):
     run(case, hopper, expected, "tile.take_turn")
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+@pytest.mark.parametrize("depth", [48, 4096])
+def test_fp8_cores_within_their_own_bound(dtype, depth, hopper):
+    x, w = np.abs(normal(136, depth, dtype=dtype)), np.abs(normal(256, depth, dtype=dtype, seed=1))
+    names = [core.name for core in targets.get_target("sm_90a").tensor_cores]
+    product = tk.jit(lambda x, w: np.matmul(x, w.T, dtype=np.float32), device=hopper)
+    with settings.context(TC_SELECT=names.index(f"wgmma_{DType.of(dtype)}"), SPLIT_REDUCEOP=False):
+        assert f"f32.{DType.of(dtype)}" in product.lower(x, w).text("asm")
+        result = product(x, w)
+    # Every product is positive, so truncation adds up, and would grow with the depth if sums stayed short.
+    np.testing.assert_allclose(result, x.astype(float) @ w.astype(float).T, rtol=2**-8)
 
 
 def test_large_blocks_of_mma_have_no_bank_conflicts():

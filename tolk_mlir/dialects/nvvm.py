@@ -120,7 +120,7 @@ def _group(slot: str, count: int | str) -> str:
     return "{" + ", ".join([slot] * int(count)) + "}"
 
 
-_SHAPES = {"f16": 16, "bf16": 16, "tf32": 8, "s8": 32, "u8": 32}
+_SHAPES = {"f16": 16, "bf16": 16, "tf32": 8, "s8": 32, "u8": 32, "e4m3": 32, "e5m2": 32}
 
 
 def _mma(factor: str) -> str:
@@ -174,7 +174,7 @@ _row(
 _row("cp.async.commit", r"", "cp.async.commit_group;")
 _row("cp.async.wait", r"(\d)", "cp.async.wait_group {0};")
 
-_row("wgmma", r"n([1-9]\d{0,2})\.(f16|bf16|tf32|s8|u8)\.([kmr])([kn])(\.fresh)?", _wgmma, 90)
+_row("wgmma", r"n([1-9]\d{0,2})\.(f16|bf16|s8|u8|e4m3|e5m2)\.([kmr])([kn])(\.fresh)?", _wgmma, 90)
 _row("wgmma.fence", r"", "wgmma.fence.sync.aligned;", 90)
 _row("wgmma.commit", r"", "wgmma.commit_group.sync.aligned;", 90)
 _row("wgmma.wait", r"(\d)", "wgmma.wait_group.sync.aligned {0};", 90)

@@ -81,7 +81,7 @@ class AllocOp(named.NamedOp):
 
 @irdl_op_definition
 class ForOp(named.LoopBase):
-    """`tile.for k from 0 to n`, by ones; `k` is never negative. One that runs at most once serves as an `if`."""
+    """`tile.for k from 0 to n`, by ones; `k` is never negative. One of at most one trip is an `if`."""
 
     name = "tile.for"
     SYNTAX = "$variable from $start to $stop {carrying carried} body {: types}"

@@ -58,6 +58,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
         Step("kernel-merge-axes", windows=not on_gpu),
         Step("kernel-share-reciprocals"),
         *when(not on_gpu, Step("kernel-widen-factors")),
+        *when(on_gpu and value(settings.TC_SELECT) < 0, Step("kernel-widen-factors", only_fp8=True)),
         *when(on_gpu, Step("kernel-flatten-products")),
         Step("kernel-plan-memory", share=not value(settings.NO_MEMORY_PLANNER)),
         *when(

@@ -34,6 +34,8 @@ class TensorCore:
     """PTX's name for the type of the factors."""
     warps: int
     """How many issue it together: one for `mma.sync`, four for `wgmma`."""
+    short_sums: int | None = None
+    """If it keeps only about 14 bits of a sum: how many products go into one before that is added in f32."""
 
     @property
     def rows(self) -> int:
@@ -72,7 +74,10 @@ def _cores(family: str, warps: int) -> tuple[TensorCore, ...]:
 _WARP_CORES = _cores("mma", 1)
 # `wgmma` would cut f32 factors short where they lie, and not round them.
 _WARPGROUP_CORES = tuple(core for core in _cores("wgmma", 4) if not core.rounds_factors)
-TENSOR_CORES = {core.name: core for core in (*_WARPGROUP_CORES, *_WARP_CORES)}
+_FP8_CORES = tuple(
+    TensorCore(f"wgmma_{dtype}", dtype, DType.F32, str(dtype), 4, 128) for dtype in (DType.E4M3, DType.E5M2)
+)
+TENSOR_CORES = {core.name: core for core in (*_WARPGROUP_CORES, *_WARP_CORES, *_FP8_CORES)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +139,7 @@ _HOPPER = replace(
     l2_bytes=50 << 20,
     last_cache_bytes=50 << 20,
     capability=90,
-    tensor_cores=(*_WARPGROUP_CORES, *_WARP_CORES),
+    tensor_cores=tuple(TENSOR_CORES.values()),
     copy_engine=True,
     workgroup_memory=227 << 10,
 )

@@ -163,23 +163,31 @@ class _Product:
             def left(block: int, step: int) -> list[Value]:
                 return held[block, step]
 
-        fresh = all(total.constant == 0 for totals in self.totals for total in totals)
-        if not fresh:
-            self.totals = list(map(self._pinned, self.totals))
-        emit(b, "wgmma.fence")
-        for step in range(self.steps):
-            anew = fresh and not step
-            form = f"n{8 * width}.{core.spelling}.{left_major}{right_major}{'.fresh' * anew}"
-            for block, totals in enumerate(self.totals):
-                for column in range(0, len(self.corners[self.n]), width):
-                    part = slice(4 * column, 4 * (column + width))
-                    operands = (*(() if anew else totals[part]), *left(block, step), *right(column, step))
-                    totals[part] = emit(b, "wgmma", form, *operands)
-        emit(b, "wgmma.commit")
-        if self.backend.turns and takes_turn(self.op, self.backend.target):
-            self.backend.turns.take()
-        emit(b, "wgmma.wait", "0")
-        self.totals = list(map(self._pinned, self.totals))
+        def add_products(steps: range, sums: list[list[Value]]) -> list[list[Value]]:
+            fresh = all(total.constant == 0 for totals in sums for total in totals)
+            sums = [list(totals) if fresh else self._pinned(totals) for totals in sums]
+            emit(b, "wgmma.fence")
+            for step in steps:
+                anew = fresh and step == steps[0]
+                form = f"n{8 * width}.{core.spelling}.{left_major}{right_major}{'.fresh' * anew}"
+                for block, totals in enumerate(sums):
+                    for column in range(0, len(self.corners[self.n]), width):
+                        part = slice(4 * column, 4 * (column + width))
+                        operands = (*(() if anew else totals[part]), *left(block, step), *right(column, step))
+                        totals[part] = emit(b, "wgmma", form, *operands)
+            emit(b, "wgmma.commit")
+            if steps.stop == self.steps and self.backend.turns and takes_turn(self.op, self.backend.target):
+                self.backend.turns.take()
+            emit(b, "wgmma.wait", "0")
+            return list(map(self._pinned, sums))
+
+        if core.short_sums is None:
+            self.totals = add_products(range(self.steps), self.totals)
+            return self._result()
+        run, zeros = core.short_sums // core.depth, [[b.const(F32, 0)] * len(each) for each in self.totals]
+        for start in range(0, self.steps, run):
+            parts = add_products(range(start, min(start + run, self.steps)), zeros)
+            self.totals = [list(map(Value.__add__, *pair)) for pair in zip(self.totals, parts, strict=True)]
         return self._result()
 
     def _pinned(self, values: list[Value]) -> list[Value]:

@@ -1,7 +1,7 @@
 """Make a product over many axes into one of two matrices, by giving each group of axes one flat index.
 
-    y[o, h, w] = sum x[c, h + r, w + s] * f[o, c, r, s]   ->   y[o, p] = sum x[k / 9, p / 56 + k / 3 % 3, ...]
-    * f[o, k]
+        y[o, h, w] = sum x[c, h + r, w + s] * f[o, c, r, s]
+    ->  y[o, p] = sum x[k / 9, p / 56 + k / 3 % 3, p % 56 + k % 3] * f[o, k]
 
 A tensor core wants long axes, and the quotients cost little beside the loads that they address. A group is
 left alone where an inner extent is symbolic, or where its innermost axis is long already.

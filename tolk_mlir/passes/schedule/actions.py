@@ -149,7 +149,7 @@ def _request(schedule: Schedule, verb: str, *arguments: object) -> Schedule:
 
 
 def pipeline(schedule: Schedule, outline: Outline, depth: Phrase, unit: Phrase = ()) -> Schedule:
-    """`pipeline(4, tma)`: a GPU keeps 4 blocks of each staged factor, which arrive by `cp.async` or by `tma`."""
+    """`pipeline(4, tma)`: a GPU keeps 4 blocks of each staged factor, fetched by `cp.async` or `tma`."""
     if _number(outline, depth) > DEEPEST_PIPELINE or unit not in ((), ("tma",)):
         refuse(outline, "pipeline", f"a pipeline has at most {DEEPEST_PIPELINE} blocks, and may be by tma")
     return _request(schedule, "pipeline", *depth, *unit)
@@ -161,7 +161,7 @@ def persist(schedule: Schedule, outline: Outline, workgroups: Phrase) -> Schedul
 
 
 def group(schedule: Schedule, outline: Outline, size: Phrase) -> Schedule:
-    """`group(8)`: a GPU runs the last two parallel axes in bands of 8 rows, if that divides them, by columns."""
+    """`group(8)`: a GPU takes the last two parallel axes in bands of 8 rows, if 8 divides those."""
     return _request(schedule, "group", _number(outline, size))
 
 
@@ -178,7 +178,7 @@ def balance(schedule: Schedule, outline: Outline) -> Schedule:
 
 
 def cluster(schedule: Schedule, outline: Outline) -> Schedule:
-    """`cluster()`: under `pipeline(n, tma)`, two neighbouring workgroups fetch a common factor once for both."""
+    """`cluster()`: under `pipeline(n, tma)`, two neighbouring workgroups fetch a common factor once."""
     return _request(schedule, "cluster")
 
 

@@ -99,7 +99,7 @@ class Outline:
         return self.in_order(axes)
 
     def scan_step(self, loop: kernel.AxisLoopOp) -> kernel.ApplyOp | None:
-        """The op that takes in each element, if the loop is a scan that may be regrouped and so have a tile."""
+        """The op that takes in each element, if the loop is a scan that may be regrouped into tiles."""
         if not isinstance(loop, kernel.SerialOp) or len(loop.results) != 1:
             return None
         (state,), step, *others = loop.block.args, *loop.block.ops

@@ -37,6 +37,8 @@ def pick_core(
             continue
         if core.rounds_factors and not options.allow_tf32:
             reason = "it would round the f32 factors, and ALLOW_TF32 is off"
+        elif core.short_sums and options.core_number < 0:
+            reason = f"{core.name} exceeds the usual error bound, so only TC_SELECT chooses it"
         elif not options.pad_for_cores and any(
             outline.extents[a] % n != 0 for a, n in zip(axes, shape, strict=True)
         ):

@@ -179,8 +179,8 @@ class _Product:
         plain = options.tensor_cores == 2
         engine = target.copy_engine and core.warps > 1 and not plain and all(f.boxed for f in self.factors)
         candidates = list(_FOR_WARPS if core.warps == 1 else _FOR_WARPGROUPS)
-        if not engine:
-            # Copying threads need registers of their own.
+        if not engine or core.short_sums:
+            # Copying threads need registers of their own, and so do partial sums.
             light = core.warps > 1 or all(factor.asynchronous for factor in self.factors)
             candidates = [c for c in candidates if c.rows * c.columns <= 128 * (128 if light else 64)]
         blocking = self._best(candidates, 96 if core.warps > 1 else 48)
