@@ -9,6 +9,8 @@ import time
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tolk_mlir.support.forks import compiling
+
 if TYPE_CHECKING:
     from tolk_mlir import ops, outcome, plugins, settings
     from tolk_mlir.driver import compile, default_pipeline
@@ -55,12 +57,11 @@ _FUNCTIONS = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        globals()[name] = import_module(f"{__name__}.{_MODULES[name]}")
-    elif name in _FUNCTIONS:
-        globals()[name] = getattr(import_module(f"{__name__}.{_FUNCTIONS[name]}"), name)
-    else:
+    if name not in _MODULES and name not in _FUNCTIONS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with compiling():
+        module = import_module(f"{__name__}.{_MODULES.get(name) or _FUNCTIONS[name]}")
+    globals()[name] = module if name in _MODULES else getattr(module, name)
     return globals()[name]
 
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import OrderedDict
 
 from tolk_mlir import settings
 from tolk_mlir.cache.disk import open_disk
 from tolk_mlir.cache.identity import sources_are_current
+from tolk_mlir.support.forks import hold_during_fork
 
 MEMORY_BYTES = 64 << 20
 
 _LOCK = threading.Lock()
-os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
+hold_during_fork(_LOCK)
 
 
 class Table:

@@ -18,7 +18,7 @@ from tolk_mlir.driver.lowered import Lowered, PipelineLike, Source, module_of, p
 from tolk_mlir.lowering.standalone import build_object
 from tolk_mlir.outcome import BackendRejected, CauseAt, InvalidInput, Phase, Severity, public_errors
 from tolk_mlir.support.files import replace_file
-from tolk_mlir.support.garbage import collector_paused
+from tolk_mlir.support.forks import compiling
 from tolk_mlir.targets import get_target
 
 ENDINGS = (".tolk", ".o", ".so")
@@ -41,7 +41,7 @@ def export(
     if file.suffix not in ENDINGS:
         detail = f"the name of an exported file ends in one of {', '.join(ENDINGS)}, which {file} does not"
         raise CauseAt(Phase.IMPORT, InvalidInput("export", detail))
-    with collector_paused():
+    with compiling():
         lower: Callable[[str], ModuleOp]
         machine = get_target(target or (source.target.name if isinstance(source, Lowered) else "host"))
         if isinstance(source, Lowered) and machine == source.target and pipeline is None:

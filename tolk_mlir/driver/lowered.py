@@ -26,7 +26,7 @@ from tolk_mlir.outcome import CauseAt, InvalidInput, Phase, public_error, public
 from tolk_mlir.passes import PASSES
 from tolk_mlir.runtime import Executable, get_device
 from tolk_mlir.support import debug
-from tolk_mlir.support.garbage import collector_paused
+from tolk_mlir.support.forks import compiling
 from tolk_mlir.support.remarks import Remark
 from tolk_mlir.support.setting import bound
 from tolk_mlir.targets import Target
@@ -98,7 +98,7 @@ class Lowered:
 
     def load(self) -> Executable:
         if self._executable is None:
-            with public_errors():
+            with compiling(), public_errors():
                 self._executable = get_device(self.device).load(self.program)
         return self._executable
 
@@ -193,7 +193,7 @@ def compile_module(
     A module that was `captured` from a running program is searched at JITBEAM's width.
     """
     width = settings.JITBEAM.on_device(gpu_index(device)) if captured else None
-    with collector_paused(), settings.context({} if width is None else {"BEAM": width}):
+    with compiling(), settings.context({} if width is None else {"BEAM": width}):
         return Lowered(prepare(module, device, pipeline), device, remarks)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 
 from xdsl.context import Context
@@ -13,6 +14,7 @@ from xdsl.utils.exceptions import DiagnosticException
 from tolk_mlir import settings
 from tolk_mlir.dialects.functions import EntryOp
 from tolk_mlir.dialects.locations import location_of
+from tolk_mlir.dialects.provenance import nodes_kept
 from tolk_mlir.driver.backends import backend_of
 from tolk_mlir.driver.pipeline import IR_STAGES, STAGES, Pipeline, Step
 from tolk_mlir.driver.text import new_context, print_module
@@ -20,7 +22,7 @@ from tolk_mlir.driver.verify import verify
 from tolk_mlir.driver.watching import watchers, watching
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase, tag
 from tolk_mlir.passes import PASSES
-from tolk_mlir.support.garbage import collector_paused
+from tolk_mlir.support.forks import compiling
 from tolk_mlir.targets import Target
 
 _FAILED = "_tolk_step"
@@ -49,7 +51,7 @@ def run_passes(
     """Runs every pass on a valid `module`, in place. Unless `complete`, the last one ends no stage."""
     level = settings.SPEC.value
     context = context or new_context(plugins=bool(pipeline.instances()))
-    with collector_paused(), tag(Phase.TRANSFORM):
+    with compiling(), tag(Phase.TRANSFORM):
         steps = list(pipeline)
         for place, ends_stage in enumerate([*pipeline.conversions()[1:], complete][: len(steps)]):
             step = steps[place]
@@ -78,7 +80,7 @@ def _apply(step: Step, following: Sequence[Step], context: Context, module: Modu
     instance = step.build()
     start, token = time.perf_counter(), _FOLLOWING.set(following)
     try:
-        with watching(alone=True):
+        with watching(alone=True), nullcontext() if step.name in PASSES else nodes_kept(module):
             instance.apply(context, module)
     except DiagnosticException as error:
         raise CauseAt(Phase.TRANSFORM, InvalidInput("pass", f"{step.name}: {error}")) from error

@@ -31,7 +31,7 @@ from tolk_mlir.onnx.importer import check_supported, import_model
 from tolk_mlir.onnx.model import Array, Model
 from tolk_mlir.outcome import CauseAt, public_errors
 from tolk_mlir.passes.graph.editor import functions_of, replace_uses
-from tolk_mlir.support.garbage import collector_paused
+from tolk_mlir.support.forks import compiling
 
 Inputs = Mapping[str, Any] | Sequence[Any] | Array
 """By name, in the model's order, or the only one."""
@@ -148,7 +148,7 @@ class PreparedModel(BackendRep):
             for variant in self._variants:
                 if variant.shaping == shaping and variant.accepts(given):
                     return variant
-            with collector_paused():
+            with compiling():
                 self._variants.appendleft(self._compile(given, shaping))
             self.compilations += 1
             return self._variants[0]

@@ -23,6 +23,8 @@ from typing import Any, Generic, NotRequired, TypedDict, TypeVar, Unpack
 
 from tolk_mlir.support import grammar
 
+from tolk_mlir.support.forks import hold_during_fork
+
 T = TypeVar("T")
 Shaping = tuple[tuple[str, str], ...]
 Bindings = Mapping[Any, object]
@@ -205,7 +207,7 @@ class _Scope:
 
 
 _LOCK = threading.RLock()
-os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
+hold_during_fork(_LOCK)
 _DECLARED: dict[str, Setting[Any]] = {}
 _INTERNED: dict[Shaping, Shaping] = {}
 _SCOPES_WITH_SHAPINGS: weakref.WeakSet[_Scope] = weakref.WeakSet()

@@ -25,7 +25,7 @@ from tolk_mlir.ops.graph import refuse
 from tolk_mlir.ops.values import Value, default_dtype, is_weak, lift
 from tolk_mlir.outcome import TolkError
 from tolk_mlir.support import remarks
-from tolk_mlir.support.garbage import collector_paused
+from tolk_mlir.support.forks import compiling
 
 _DTYPES = {dtype.numpy for dtype in DType}
 Dynamic = Mapping[str, Mapping[int, str]]
@@ -71,7 +71,7 @@ def trace_call(
     groups: list[tuple[list[int], Group]] = []
     while True:
         try:
-            with collector_paused(), remarks.collect() as found:
+            with compiling(), remarks.collect() as found:
                 return _Tracing(function, args, kwargs, dynamic).run(history, constants, groups, found)
         except NeedsContents as needed:
             constants, groups = constants | needed.paths, []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -11,13 +10,13 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tolk_mlir.outcome import BackendRejected, CauseAt, Phase, Severity
+from tolk_mlir.support.forks import hold_during_fork
 
 _LIBRARIES_PER_LINKER = 128
 _serial = itertools.count()
 
 # A child forked while another thread is inside LLVM would find its lock taken for ever.
-_lock = llvm.ffi.lib._lock._lock
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)
+hold_during_fork(llvm.ffi.lib._lock._lock)
 
 
 @lru_cache(maxsize=1)
