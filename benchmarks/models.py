@@ -3,9 +3,9 @@
     python -m benchmarks.models [--models gpt2 ...] [--runners tolk ...] [--profile]
 
 Each runner has a process of its own and empty caches, and its result is checked against eager PyTorch's.
-`--profile` adds the slowest kernels of our runners. The ONNX runners take the published ONNX MiniLM, whose sizes
-are symbolic, and `torch.onnx`'s export of the others; their first call includes reading the file, and their
-memory includes PyTorch's copy of the model.
+`--profile` adds the slowest kernels of our runners. The ONNX runners take the published ONNX MiniLM, whose
+sizes are symbolic, and `torch.onnx`'s export of the others; their first call includes reading the file, and
+their memory includes PyTorch's copy of the model.
 """
 
 import argparse

@@ -3,8 +3,8 @@
     prepare(weights)         -> what depends on them alone, with the factors of matrix products packed
     main(arguments, those)   -> the graph's results
 
-So a batch norm leaves one scale and one shift for its convolution's epilogue, and a product reads its weights in
-the order in which they lie. The weights never enter the IR, so both programs are cached like any other.
+So a batch norm leaves one scale and one shift for its convolution's epilogue, and a product reads its weights
+in the order in which they lie. The weights never enter the IR, so both programs are cached like any other.
 """
 
 from __future__ import annotations
@@ -75,7 +75,9 @@ def split(module: ModuleOp, weights: Collection[int], target: Target) -> Split |
     arguments = list(block.args)
     given = [arguments[place] for place in weights]
     if target.family == "cpu":
-        pack_products(function, {value for value, size in _Frozen(function, given).bytes.items() if size}, target)
+        pack_products(
+            function, {value for value, size in _Frozen(function, given).bytes.items() if size}, target
+        )
 
     frozen, kept = _Frozen(function, given).bytes, dict[SSAValue, None]()
     for op in block.ops:

@@ -52,11 +52,12 @@ def _moved(editor: Editor, value: SSAValue, source: int, destination: int) -> SS
 
 
 def _joins_heads(value: SSAValue) -> bool:
-    """Whether the last axis is made of several that a transpose has brought together. Whatever computes them can
+    """Whether the last axis joins several that a transpose has brought together. What computes them can
     store them so at no cost, and the product then sums along one run of memory."""
     op = value.owner
-    is_joined = isinstance(op, tolk.ReshapeOp) and isinstance(op.input.owner, tolk.PermuteOp)
-    return is_joined and shape_of(op.operands[0])[-1] not in (1, shape_of(value)[-1])
+    if not isinstance(op, tolk.ReshapeOp) or not isinstance(op.input.owner, tolk.PermuteOp):
+        return False
+    return shape_of(op.input)[-1] not in (1, shape_of(value)[-1])
 
 
 def _pack(editor: Editor, op: tolk.ContractOp, side: int, target: Target) -> tuple[SSAValue, int] | None:

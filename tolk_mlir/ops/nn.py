@@ -237,9 +237,7 @@ def max_pool2d(
 ) -> Value:
     x = lift(input)
     sizes, strides, pads = (per_axis(item, 2) for item in (kernel_size, stride or kernel_size, padding))
-    return reduce(
-        "max", pool_windows(x, sizes, strides, pads, dilation, ceil_mode, x.dtype.lowest), (-2, -1)
-    )
+    return reduce("max", pool_windows(x, sizes, strides, pads, dilation, ceil_mode, x.dtype.lowest), (-2, -1))
 
 
 def avg_pool2d(

@@ -1,7 +1,7 @@
 """Random numbers as a pure function of a seed and each element's position, so that they fuse like any other op.
 
-The generator is SplitMix64 (Steele, Lea and Flood, 2014): element `i` has the `i + 1`th number that follows the
-seed. A seed is a scalar of 64 bits, and serves one draw.
+The generator is SplitMix64 (Steele, Lea and Flood, 2014): element `i` has the `i + 1`th number that follows
+the seed. A seed is a scalar of 64 bits, and serves one draw.
 """
 
 from __future__ import annotations

@@ -159,6 +159,8 @@ def adaptive_average_pool_gradient(gradient: Value, shape: Shape) -> Value:
         count = gradient.shape[axis]
         start, end = bin_ * extent // count, ceil_div((bin_ + 1) * extent, count)
         inside = iota((extent, count), minimum(place - start, end - 1 - place)) >= 0
-        shares = expand_dims(moveaxis(gradient, axis, -1), -2) / lift(iota(inside.shape, end - start), gradient.dtype)
+        shares = expand_dims(moveaxis(gradient, axis, -1), -2) / lift(
+            iota(inside.shape, end - start), gradient.dtype
+        )
         gradient = moveaxis(reduce("add", where(inside, shares, 0), -1), -1, axis)
     return gradient

@@ -6,7 +6,7 @@ A few that it has no decomposition for are written here, in terms of other PyTor
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -27,7 +27,37 @@ def _pairwise_distances(x: torch.Tensor, p: float = 2) -> Any:
     return torch.linalg.vector_norm(x[rows] - x[columns], p, -1)
 
 
+def _for_each(function: Callable[..., Any], *arguments: Any, **options: Any) -> list[Any]:
+    """The `_foreach` ops of optimizers: a list has an entry for each call, and anything else serves them all."""
+    count = max(len(argument) for argument in arguments if isinstance(argument, list | tuple))
+    columns = (each if isinstance(each, list | tuple) else [each] * count for each in arguments)
+    return [function(*row, **options) for row in zip(*columns, strict=True)]
+
+
+_UNARY = (
+    "abs ceil cos erf exp expm1 floor log log1p log2 neg reciprocal round rsqrt sigmoid sign sin sqrt tanh"
+)
+_EACH: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(torch, name)
+        for name in f"{_UNARY} add sub mul div pow lerp clamp_min clamp_max".split()
+    },
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "addcmul": lambda x, y, z, value=1: x + value * y * z,
+    "addcdiv": lambda x, y, z, value=1: x + value * y / z,
+    "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
+    "max": torch.max,
+    "zero": torch.zeros_like,
+    "copy": aten.copy,
+}
 _OWN: Table = {
+    **{
+        op: partial(_for_each, function)
+        for name, function in _EACH.items()
+        for op in getattr(aten, f"_foreach_{name}").op_overloads()
+        if not op._schema.is_mutable and not (name.startswith("addc") and op._overloadname == "Tensor")
+    },
     aten._cdist_forward.default: _distances,
     aten._pdist_forward.default: _pairwise_distances,
 }

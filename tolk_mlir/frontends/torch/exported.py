@@ -1,7 +1,7 @@
 """A program of `torch.export` as a module, with its weights as constants.
 
-The arguments are its inputs, the buffers that it writes, and a seed for each random op. Its symbolic sizes stay
-symbolic, within the ranges that it was exported for.
+The arguments are its inputs, the buffers that it writes, and a seed for each random op. Its symbolic sizes
+stay symbolic, within the ranges that it was exported for.
 """
 
 from __future__ import annotations
@@ -34,7 +34,9 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
     """In the ops that a compiled function would have: the composite ones are expanded too."""
     table = torch.export.default_decompositions()
     composite = {
-        op: function for op, function in table.items() if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
+        op: function
+        for op, function in table.items()
+        if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
     }
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         return program.run_decompositions(decompositions() | composite)
@@ -43,7 +45,10 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
 def _require_ranges(importer: Importer, program: ExportedProgram) -> None:
     for symbol, bounds in program.range_constraints.items():
         if symbol in importer.sizes.signs:
-            size, message = importer.sizes.index_of(symbol), f"the program was exported for {symbol} in {bounds}"
+            size, message = (
+                importer.sizes.index_of(symbol),
+                f"the program was exported for {symbol} in {bounds}",
+            )
             # Tracing assumes that a size is 2 or more, and PyTorch runs the result on 0 and 1 all the same.
             limits = [size - int(bounds.lower)] if bounds.lower > 2 else []
             limits += [int(bounds.upper) - size] if bounds.upper.is_Integer else []
@@ -78,7 +83,9 @@ def import_program(program: ExportedProgram) -> ModuleOp:
         for node, spec in inputs.items():
             if new := written.get(spec.target or node.name):
                 importer.update(node, importer.value(new))
-        results = [_result(importer, node) for node, spec in outputs if spec.kind not in _WRITES and node is not None]
+        results = [
+            _result(importer, node) for node, spec in outputs if spec.kind not in _WRITES and node is not None
+        ]
         _require_ranges(importer, program)
         if varying := [expression for expression in importer.sizes.fixed if expression.free_symbols]:
             detail = f"the size {varying[0]} cannot stay symbolic: export the program for fixed sizes"
@@ -104,5 +111,7 @@ def import_file(path: Path, given: Mapping[str, Any], sizes: Mapping[str, int]) 
             program = torch.export.load(stream)
     except Exception as error:  # The loader has no exception of its own.
         reason = getattr(error, "strerror", None) or error
-        raise CauseAt(Phase.IMPORT, InvalidInput("file", f"cannot read {path} as a PT2 archive: {reason}")) from None
+        raise CauseAt(
+            Phase.IMPORT, InvalidInput("file", f"cannot read {path} as a PT2 archive: {reason}")
+        ) from None
     return import_program(program)

@@ -37,6 +37,8 @@ from tolk_mlir.outcome import TolkError, Unsupported
 Feed = Callable[[Numbers], Any] | None
 """Makes an argument from a call's numbers. None stands for a fresh seed."""
 _DESCRIPTIVE = {"dtype", "layout", "device", "pin_memory", "memory_format", "requires_grad", "non_blocking"}
+_STEPS = {"stride", "step", "padding", "dilation", "groups", "kernel_size"}
+"""Integers that shape a kernel, so that each value of them needs a program of its own."""
 
 
 class Importer:
@@ -96,9 +98,9 @@ class Importer:
         if objection := nodes.objection(node):
             raise objection
         schema = node.target._schema.arguments  # type: ignore[union-attr]
-        arguments = [self._operand(item, slot.real_type) for item, slot in zip(node.args, schema, strict=False)]
+        arguments = [self._operand(node, item, slot) for item, slot in zip(node.args, schema, strict=False)]
         options = {
-            slot.name: self._operand(node.kwargs[slot.name], slot.real_type)
+            slot.name: self._operand(node, node.kwargs[slot.name], slot)
             for slot in schema
             if slot.name in node.kwargs and slot.name not in _DESCRIPTIVE
         }
@@ -127,7 +129,9 @@ class Importer:
         example, lowering = example_of(node), lowering_of(node.target)
         assert lowering is not None
         many = not isinstance(example, torch.Tensor)
-        results = [each if isinstance(each, torch.Tensor) else None for each in (example if many else [example])]
+        results = [
+            each if isinstance(each, torch.Tensor) else None for each in (example if many else [example])
+        ]
         tensors = [each for each in results if each is not None]
         stand_ins = [tensors[0] if each is None else each for each in results]
         dtypes = [dtype_of(each.dtype) for each in stand_ins]
@@ -136,7 +140,9 @@ class Importer:
         made = lowering(out, *arguments, **options)
         fitted = [
             None if each is None else self._fitted(node, value, dtype, shape)
-            for each, value, dtype, shape in zip(results, made if many else [made], dtypes, shapes, strict=False)
+            for each, value, dtype, shape in zip(
+                results, made if many else [made], dtypes, shapes, strict=False
+            )
         ]
         return fitted if many else fitted[0]
 
@@ -145,15 +151,19 @@ class Importer:
         assert agrees, f"{node.target} was lowered to the shape {value.shape}, and PyTorch expects {shape}"
         return lift(conform(value, shape), dtype)
 
-    def _operand(self, item: Any, kind: Any) -> Any:
-        return map_arg(item, lambda node: self._number(node, str(kind)) if nodes.is_number(node) else self.value(node))
+    def _operand(self, node: Node, item: Any, slot: torch.Argument) -> Any:
+        is_step = slot.name in _STEPS and "int" in str(slot.type) and "strided" not in str(node.target)
+        kind = "fixed" if is_step else str(slot.type)
+        return map_arg(
+            item, lambda each: self._number(each, kind) if nodes.is_number(each) else self.value(each)
+        )
 
     def _number(self, node: Node, kind: str) -> Any:
         """A size is an `Index`. Any other number that varies is an argument, so that it compiles only once."""
         example, expression = example_of(node), expression_of(example_of(node))
         if expression is example or not expression.free_symbols:
             return self.sizes.example(example)
-        if "SymInt" in kind:
+        if "int" in kind:
             size = self.sizes.index(example)
             return int(size) if size.is_constant else size
         computable = isinstance(example, torch.SymInt) or not self._standalone
@@ -184,7 +194,9 @@ class Importer:
             order = layout.order or range(example.ndim)
             given, strides = permute(self.value(base), order), self.sizes.shape(example.stride())
             for place, axis in enumerate(order):
-                dense = given.shape[place] == 1 or self.graph.same(strides[axis], product(given.shape[place + 1 :]))
+                dense = given.shape[place] == 1 or self.graph.same(
+                    strides[axis], product(given.shape[place + 1 :])
+                )
                 if not dense and ZERO not in given.shape:
                     refuse("op", "its operand has gaps in memory")
         first, offset = (self.sizes.index(tensor.storage_offset()) for tensor in (example, own))

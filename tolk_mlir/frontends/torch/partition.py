@@ -1,8 +1,8 @@
 """Turns a functional ATen graph into a function: as few programs as it can, and what must run between them.
 
 PyTorch itself runs only what computes nothing: views among the results, which must alias as they do in eager
-mode, `item()`, assertions, and the control of `cond` and `while_loop`. With `fallback` it also runs the ops that
-we lack. Each node goes to the earliest stage that it can; a stage is such steps, and then one program.
+mode, `item()`, assertions, and the control of `cond` and `while_loop`. With `fallback` it also runs the ops
+that we lack. Each node goes to the earliest stage that it can; a stage is such steps, and then one program.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ Step = Callable[[Tensors, dict[Any, Any]], None]
 _QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset, aten.sym_is_contiguous)
 SETTLED = (aten._assert_tensor_metadata, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
 """Ops that were checked in tracing, or only inform it."""
-ASSERTIONS = (aten._assert_async, aten._assert_scalar)
+_ON_HOST = (aten._assert_async, aten._assert_scalar, aten._local_scalar_dense)
 _CONTROL = ("cond", "while_loop")
 
 
@@ -44,12 +44,21 @@ def is_derived(node: Node) -> bool:
     return node.op == "call_function" and nodes.is_number(node) and not reads
 
 
+def _computes_nothing(node: Node) -> bool:
+    """Whether PyTorch runs the op even without `fallback`."""
+    packet = getattr(node.target, "overloadpacket", None)
+    slices_by_data = nodes.is_view(node) and nodes.has_new_size(node)
+    return packet in _ON_HOST or str(node.target) in _CONTROL or slices_by_data
+
+
 def symbols_in(node: Node) -> Iterator[tuple[Any, Callable[[Any], Any], Any]]:
     """Each symbol that can be read off the node's value, the function that reads it, and its example."""
     example = example_of(node)
     readers: list[Callable[[Any], Any]] = [lambda value: value] * isinstance(example, SYMBOLIC)
     if isinstance(example, torch.Tensor) and example._has_symbolic_sizes_strides:
-        readers += [operator.methodcaller(name, a) for name in ("size", "stride") for a in range(example.ndim)]
+        readers += [
+            operator.methodcaller(name, a) for name in ("size", "stride") for a in range(example.ndim)
+        ]
         readers.append(operator.methodcaller("storage_offset"))
     for read in readers:
         expression = expression_of(read(example))
@@ -63,7 +72,12 @@ class Partition:
     """Takes a list of inputs, which it empties, as AOTAutograd's boxed convention has it."""
 
     def __init__(
-        self, module: GraphModule, name: str, options: Options, weights: Collection[int] = (), frozen: bool = False
+        self,
+        module: GraphModule,
+        name: str,
+        options: Options,
+        weights: Collection[int] = (),
+        frozen: bool = False,
     ) -> None:
         self._boxed_call = True
         self._module, self._name, self._options = module, name, options
@@ -104,15 +118,16 @@ class Partition:
                 eager = first_operand(node) in self._eager
             elif is_derived(node):
                 eager = False
-            elif packet in (*ASSERTIONS, aten._local_scalar_dense) or str(node.target) in _CONTROL:
-                eager = True
-            elif nodes.is_view(node) and nodes.has_new_size(node):
+            elif _computes_nothing(node):
                 eager = True
             elif eager := bool(objection := self._objection(node)):
                 refused += filter(None, [objection])
             waits = eager and any(map(self._is_compiled, node.all_input_nodes))
             stage = max(
-                (self._stages.get(each, 0) + (waits and self._is_compiled(each)) for each in node.all_input_nodes),
+                (
+                    self._stages.get(each, 0) + (waits and self._is_compiled(each))
+                    for each in node.all_input_nodes
+                ),
                 default=0,
             )
             self._stages[node] = stage
@@ -133,7 +148,10 @@ class Partition:
         found = nodes.objection(node)
         if found or not self._options.fallback or nodes.is_update(node) or nodes.is_view(node):
             return found
-        if not free_symbols([example_of(each) for each in (node, *node.all_input_nodes)]) <= self._hints.keys():
+        if (
+            not free_symbols([example_of(each) for each in (node, *node.all_input_nodes)])
+            <= self._hints.keys()
+        ):
             return None
         with Graph() as graph:
             importer = Importer(graph, self._hints)
@@ -202,9 +220,9 @@ class Partition:
     def _find_inputs(self, node: Node, stage: int, found: dict[Node, None]) -> None:
         for each in node.all_input_nodes:
             source = self._source(each)
-            if source.op != "get_attr" and not nodes.is_number(source):
-                if source in self._eager or self._stages[source] != stage:
-                    found[source] = None
+            is_tensor = source.op != "get_attr" and not nodes.is_number(source)
+            if is_tensor and (source in self._eager or self._stages[source] != stage):
+                found[source] = None
 
     def _export(self, node: Node, stage: int) -> None:
         self._provided.add(node)

@@ -1,7 +1,7 @@
 """A run of ops that becomes one program, and the call of that program.
 
-It is imported at its first call, when the sizes and the weights are there. What the import assumed of the sizes
-is checked for each new set of them, and one that does not fit gets a program of its own.
+It is imported at its first call, when the sizes and the weights are there. What the import assumed of the
+sizes is checked for each new set of them, and one that does not fit gets a program of its own.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """PyTorch's symbolic numbers, which are SymPy expressions, as index expressions.
 
 A symbol of ours is never negative, so a negative integer is the negation of one. Whatever the index algebra
-cannot express, such as a size that is rounded from a float, is fixed at its value in the call that is imported.
+cannot express, such as a size that is rounded from a float, is fixed at its value in the call that is
+imported.
 """
 
 from __future__ import annotations
@@ -28,12 +29,20 @@ def expression_of(number: Any) -> Any:
     return number.node.expr if isinstance(number, SYMBOLIC) else number
 
 
+class _Arithmetic(PythonReferenceAnalysis):
+    """Python's own, also for the constants of an expression."""
+
+    @staticmethod
+    def constant(number: Any, dtype: torch.dtype) -> Any:
+        return {torch.int64: int, torch.float64: float, torch.bool: bool}[dtype](number)
+
+
 def evaluate(expression: Any, numbers: Numbers) -> Any:
     if not isinstance(expression, sympy.Basic):
         return expression
     if expression in numbers:
         return numbers[expression]
-    return sympy_interp(PythonReferenceAnalysis, numbers, expression)  # type: ignore[arg-type]
+    return sympy_interp(_Arithmetic, numbers, expression)  # type: ignore[arg-type]
 
 
 class Sizes:

@@ -1,7 +1,7 @@
 """Tensors as a program's arrays, and back, without copies.
 
-A program takes and returns dense row-major arrays. A tensor that is dense in another order of its axes is passed
-in that order, and one with gaps or repeats as the whole stretch of memory that it spans.
+A program takes and returns dense row-major arrays. A tensor that is dense in another order of its axes is
+passed in that order, and one with gaps or repeats as the whole stretch of memory that it spans.
 """
 
 from __future__ import annotations

@@ -63,7 +63,7 @@ def _attention(out: Result, *arguments: Any, **options: Any) -> list[Any]:
 @lowers(" ".join(f"{name}_backward" for name in _FORWARD))
 def _attention_backward(out: Result, *arguments: Any, **options: Any) -> list[Value]:
     given = _by_name(out, arguments, options)
-    gradient, query, key, value, result = arguments[:5]
+    gradient, query, key, value, result = (*arguments[:4], given["out"])
     exponentials, _, total = _exponentials(given)
     weights, wide = exponentials / total, out.wide
     of_weights = matmul(gradient, moveaxis(_for_each_head(value, query), -1, -2), wide)

@@ -67,7 +67,9 @@ def _uniform(out: Result, x: Any, low: Operand = 0.0, high: Operand = 1.0, gener
 
 
 @lowers("prims.uniform")
-def _prims_uniform(out: Result, shape: Any, low: Operand, high: Operand, stride: Any = None, **rest: Any) -> Value:
+def _prims_uniform(
+    out: Result, shape: Any, low: Operand, high: Operand, stride: Any = None, **rest: Any
+) -> Value:
     return _uniform(out, None, low, high, **rest)
 
 
@@ -77,12 +79,16 @@ def _randn(out: Result, *_: Any, generator: object = None) -> Value:
 
 
 @lowers("normal")
-def _normal(out: Result, mean: Operand, std: Operand = 1.0, size: Any = None, generator: object = None) -> Value:
+def _normal(
+    out: Result, mean: Operand, std: Operand = 1.0, size: Any = None, generator: object = None
+) -> Value:
     return _randn(out, generator=generator) * lift(std, out.wide) + lift(mean, out.wide)
 
 
 @lowers("normal_functional prims.normal")
-def _normal_like(out: Result, x: Any, mean: Operand = 0.0, std: Operand = 1.0, generator: object = None) -> Value:
+def _normal_like(
+    out: Result, x: Any, mean: Operand = 0.0, std: Operand = 1.0, generator: object = None
+) -> Value:
     return _normal(out, mean, std, generator=generator)
 
 

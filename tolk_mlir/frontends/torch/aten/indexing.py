@@ -104,7 +104,13 @@ def _reduced_into(x: Value, key: Any, new: Value, how: str | None, include_self:
 
 @lowers("scatter scatter_reduce")
 def _scatter(
-    out: Result, x: Value, dim: int, indices: Value, new: Operand, reduce: Any = None, include_self: bool = True
+    out: Result,
+    x: Value,
+    dim: int,
+    indices: Value,
+    new: Operand,
+    reduce: Any = None,
+    include_self: bool = True,
 ) -> Value:
     if ZERO in indices.shape:
         return x

@@ -57,7 +57,9 @@ def _addbmm(out: Result, bias: Value, x: Value, y: Value, **scales: Operand) -> 
 def _trilinear(out: Result, x: Value, y: Value, z: Value, *axes: Any) -> Value:
     factors = [expand_dims(factor, added) for factor, added in zip((x, y, z), axes, strict=False)]
     labels = [f"a{axis}" for axis in range(factors[0].ndim)]
-    return contract(factors, [labels] * 3, [label for axis, label in enumerate(labels) if axis not in axes[3]])
+    return contract(
+        factors, [labels] * 3, [label for axis, label in enumerate(labels) if axis not in axes[3]]
+    )
 
 
 @lowers("convolution")
@@ -92,7 +94,9 @@ def _convolution_backward(
         padded = spatial.placed(gradient, pads, needed)
         of_input = nn.convolution(rank, padded, weight, None, strides, 0, steps, groups)
     else:
-        of_input = spatial.transposed_convolution(gradient, weight, None, x.shape[2:], strides, pads, steps, groups)
+        of_input = spatial.transposed_convolution(
+            gradient, weight, None, x.shape[2:], strides, pads, steps, groups
+        )
     source, result = (gradient, x) if transposed else (x, gradient)
     return [
         of_input,
@@ -106,7 +110,14 @@ def _geometry(rank: int, size: Any, stride: Any, padding: Any) -> tuple[list[int
 
 
 def _max_pool(
-    rank: int, out: Result, x: Value, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: Any = 0
+    rank: int,
+    out: Result,
+    x: Value,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil: Any = 0,
 ) -> tuple[Value, Value]:
     windows, positions = (
         nn.pool_windows(value, *_geometry(rank, size, stride, padding), dilation, ceil, fill)

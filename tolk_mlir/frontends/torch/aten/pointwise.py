@@ -101,7 +101,9 @@ def _reciprocal(out: Result, x: Value) -> Value:
 
 
 def _scaled(out: Result, x: Operand, alpha: Operand) -> Operand:
-    return x if alpha == 1 else apply(combiner("mul", out.wide), as_type(x, out.wide), as_type(alpha, out.wide))
+    return (
+        x if alpha == 1 else apply(combiner("mul", out.wide), as_type(x, out.wide), as_type(alpha, out.wide))
+    )
 
 
 @lowers("add prims.add")
@@ -112,6 +114,12 @@ def _add(out: Result, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
 @lowers("sub prims.sub")
 def _sub(out: Result, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
     return _operator("sub", out, x, _scaled(out, y, alpha))
+
+
+@lowers("prims.fma")
+def _fma(out: Result, x: Operand, y: Operand, z: Operand) -> Value:
+    """It stands for `addcmul` and its like, which may round the product or not."""
+    return _operator("add", out, _scaled(out, x, y), z)
 
 
 @lowers("div prims.div")

@@ -69,7 +69,9 @@ def _mean(out: Result, x: Value, dim: Any = None, keepdim: bool = False) -> Valu
 
 @_reduces("var.correction prims.var")
 def _var(out: Result, x: Value, dim: Any = None, correction: Operand = None, **_: Any) -> Value:
-    return reductions.variance(lift(x, out.wide), axes_in(x, dim), False, 1 if correction is None else correction)
+    return reductions.variance(
+        lift(x, out.wide), axes_in(x, dim), False, 1 if correction is None else correction
+    )
 
 
 @_reduces("var_mean.correction")

@@ -3,9 +3,9 @@
     @lowers("relu")
     def _relu(out, x): return nn.relu(x)
 
-A lowering takes a `Result`, and then the op's own arguments, with a `Value` for each tensor and an `Index` for
-each symbolic size. Keywords that only describe the result, such as `dtype`, are left out. What it returns is
-cast to the dtype that PyTorch inferred, and checked against the shape.
+A lowering takes a `Result`, and then the op's own arguments, with a `Value` for each tensor and an `Index`
+for each symbolic size. Keywords that only describe the result, such as `dtype`, are left out. What it returns
+is cast to the dtype that PyTorch inferred, and checked against the shape.
 """
 
 from __future__ import annotations

@@ -133,7 +133,9 @@ def _strided(storage: Value, size: Any, stride: Any, start: Index) -> Value:
     last = sum(((extent - 1) * step for extent, step in zip(shape, steps, strict=True)), start)
     if ZERO not in shape and not (graph.decide(start) and graph.decide(storage.size - 1 - last)):
         refuse("op", "as_strided reaches outside the tensor that it is given")
-    return movement.reindex(storage, shape, [sum(map(Index.__mul__, tolk.coordinates(len(shape)), steps), start)])
+    return movement.reindex(
+        storage, shape, [sum(map(Index.__mul__, tolk.coordinates(len(shape)), steps), start)]
+    )
 
 
 @lowers(_with_copies("as_strided") + " prims.as_strided")
@@ -143,7 +145,9 @@ def _as_strided(out: Result, x: Value, size: Any, stride: Any, offset: Any = Non
 
 
 @lowers("as_strided_scatter prims.as_strided_scatter")
-def _as_strided_scatter(out: Result, x: Value, new: Value, size: Any, stride: Any, offset: Any = None) -> Value:
+def _as_strided_scatter(
+    out: Result, x: Value, new: Value, size: Any, stride: Any, offset: Any = None
+) -> Value:
     storage, first, own, strides = out.storage()
     view = _strided(storage, size, stride, (own if offset is None else Index.of(offset)) - first)
     return _strided(_written(storage, view, new), x.shape, strides, own - first)
