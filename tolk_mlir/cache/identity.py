@@ -100,7 +100,15 @@ def pass_identity(instance: ModulePass) -> str | None:
         instance
     )
     code = code_identity(type(instance)) if _is_plain(tuple(state.values())) else None
-    return code and f"{code} {state}"
+    # An option may name a file that the pass reads, as that of `apply-pdl` does.
+    values = (item for value in state.values() for item in (value if isinstance(value, tuple) else (value,)))
+    try:
+        return (
+            code
+            and f"{code} {state} {_digest(v for v in values if isinstance(v, str) and os.path.isfile(v))}"
+        )
+    except OSError:
+        return None
 
 
 def code_identity(kind: Callable[..., object]) -> str | None:

@@ -34,6 +34,8 @@ def origins(location: Attribute) -> Iterator[tuple[str | None, FileLineColLoc | 
             yield from origins(part)
     elif isinstance(location, NameLoc):
         inner = location.location
+        # Between the name and the place there may be a required pipeline: see `provenance`.
+        inner = inner.location if isinstance(inner, NameLoc) else inner
         yield location.desc.data, inner if isinstance(inner, FileLineColLoc) else None
     elif isinstance(location, FileLineColLoc):
         yield None, location

@@ -38,6 +38,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
     # Each line is  Step("pass-name", target=name, option=value(settings.X)),  or  *when(on_gpu, Step(...)),
     steps: list[Step] = [
         # Graph.
+        Step("tolk-state-precision"),
         Step("tolk-guard-views"),
         Step("tolk-simplify"),
         Step("tolk-online-softmax"),
@@ -55,6 +56,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
         Step("tolk-legalize-dtypes", emulated=value(settings.EMULATED_DTYPES)),
         # Kernel.
         Step("tolk-fuse", max_buffers=value(settings.MAX_KERNEL_BUFFERS)),
+        Step("kernel-state-precision"),
         Step("kernel-merge-axes", windows=not on_gpu),
         Step("kernel-share-reciprocals"),
         *when(not on_gpu, Step("kernel-widen-factors")),
@@ -97,6 +99,12 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
             Step("tile-pipeline"),
             Step("tile-take-turns"),
             Step("tile-check-limits", target=name),
+        ),
+        Step(
+            "tile-check-precision",
+            target=name,
+            allow_tf32=on_gpu and value(settings.ALLOW_TF32),
+            emulated=value(settings.EMULATED_DTYPES),
         ),
         Step(
             "tile-to-llvm",

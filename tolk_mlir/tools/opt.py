@@ -104,7 +104,7 @@ class _Run:
     def query(self) -> str | None:
         options = self.options
         if options.list_passes:
-            return listings.list_passes()
+            return str(import_module("tolk_mlir.tools.references").list_passes())
         if options.list_settings:
             return listings.list_settings(None if self.target.family == "cpu" else 0)
         if options.cache_info:

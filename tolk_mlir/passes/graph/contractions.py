@@ -10,6 +10,7 @@ from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Labels
 from tolk_mlir.passes.graph.editor import Editor, dtype_of, inputs_of, operator_of, shape_of, widens
 from tolk_mlir.passes.graph.views import Element, resolve, space_of
+from tolk_mlir.passes.precision.required import as_contraction
 
 
 def absorb_casts(editor: Editor, op: tolk.ContractOp) -> SSAValue | None:
@@ -57,4 +58,5 @@ def find_contraction(editor: Editor, op: tolk.ReduceOp) -> SSAValue | None:
         places = [place.substitute(renamed) for place in factor.position]
         return editor.view(factor.value, places, tuple(ranges.extents[name] for name in own))
 
+    editor.location = as_contraction(op, factors[0].value, factors[1].value)
     return editor.contract(compact(factors[0], labels.left), compact(factors[1], labels.right), labels, dtype)

@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ArrayAttr, FusedLoc, ModuleOp, NoneAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
@@ -21,9 +21,11 @@ from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Labels, Tensor
 from tolk_mlir.dialects.locations import location_of
+from tolk_mlir.dialects.provenance import bare, fused
 from tolk_mlir.passes.graph.editor import Editor, dtype_of, functions_of, replace_uses, shape_of
 from tolk_mlir.passes.graph.softmax_match import Declined, Guard, Matcher, Softmax
 from tolk_mlir.passes.graph.views import Element
+from tolk_mlir.passes.precision.required import as_attention
 from tolk_mlir.support import remarks
 
 
@@ -49,10 +51,12 @@ class _Rewriter(Editor):
 
         rows = tuple(label for label in labels.left if label != key)
         row_type = Tensor(softmax.dtype, tuple(extents[label] for label in rows))
+        self.location = bare(op.location)
         scores = self.cast(self.view(*softmax.scores, shape_of(weights)), softmax.dtype)
-        owners = [softmax.maximum.value.owner, *(total.value.owner for total in softmax.totals), op]
-        places = dict.fromkeys(owner.location for owner in owners if isinstance(owner, Operation))
-        location = FusedLoc(ArrayAttr(places), NoneAttr())
+        owners = [softmax.maximum.value.owner, *(total.value.owner for total in softmax.totals)]
+        places = (bare(owner.location) for owner in dict.fromkeys(owners) if isinstance(owner, Operation))
+        self.location = as_attention(op, scores, values)
+        location = fused(*places, self.location)
         types = [row_type, row_type, Tensor(softmax.dtype, op.tensor.shape)]
         online = tolk.OnlineContractOp.make([scores, values], types, location, labels=labels)
         self.insert(online)

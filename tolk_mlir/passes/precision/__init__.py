@@ -1,0 +1,1 @@
+"""The three pipelines of a node (required, declared and observed), and the check that they are equal."""
