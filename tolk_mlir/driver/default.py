@@ -40,6 +40,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
         # Graph.
         Step("tolk-state-precision"),
         Step("tolk-guard-views"),
+        Step("tolk-guard-indices"),
         Step("tolk-simplify"),
         Step("tolk-online-softmax"),
         *when(

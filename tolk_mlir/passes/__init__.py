@@ -22,6 +22,7 @@ PASSES: dict[str, str] = {
     # Graph.
     "tolk-state-precision": "passes.precision.state:StateGraphPass",
     "tolk-guard-views": "passes.graph.guard_views:GuardViewsPass",
+    "tolk-guard-indices": "passes.graph.guard_indices:GuardIndicesPass",
     "tolk-simplify": "passes.graph.simplify:SimplifyPass",
     "tolk-online-softmax": "passes.graph.online_softmax:OnlineSoftmaxPass",
     "tolk-split-reductions": "passes.graph.split_reductions:SplitReductionsPass",

@@ -32,6 +32,7 @@ from tolk_mlir.dialects.tolk.movement import (
     ScatterOp,
     SliceOp,
     ViewOp,
+    is_index_check,
 )
 from tolk_mlir.dialects.tolk.reductions import (
     ContractOp,
@@ -72,6 +73,7 @@ __all__ = [
     "ViewOp",
     "coordinate",
     "coordinates",
+    "is_index_check",
     "tensor_of",
 ]
 

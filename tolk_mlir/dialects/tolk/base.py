@@ -32,8 +32,13 @@ class GraphOp(SyntaxOp):
         return tensor_of(self.results[0])
 
     def sizes(self) -> Iterable[Index]:
-        """The expressions in its properties, with the result's coordinates taken out."""
+        """Expressions that between them name every symbol in its properties."""
         return ()
+
+    def symbols_in(self, values: Iterable[Index]) -> list[Index]:
+        """What `values` name besides the result's coordinates."""
+        own = {coordinate(axis) for axis in range(len(self.tensor.shape))}
+        return [Index.var(name) for value in values for name in value.variables - own]
 
     def at(self, value: Index, position: Iterable[Index]) -> Index:
         """`value`, an expression in the result's coordinates, at `position`."""

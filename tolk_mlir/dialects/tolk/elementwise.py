@@ -8,7 +8,7 @@ from typing import ClassVar
 from xdsl.irdl import irdl_op_definition, prop_def, var_operand_def
 
 from tolk_mlir.algebra.dtypes import DType, Scalar
-from tolk_mlir.algebra.index import ZERO, Index
+from tolk_mlir.algebra.index import Index
 from tolk_mlir.algebra.operators import OPERATORS, Operator
 from tolk_mlir.dialects.attributes import IndexAttr, ScalarAttr, TensorType
 from tolk_mlir.dialects.functions import DenseBase, require_scalar, tensor_of
@@ -48,7 +48,7 @@ class IotaOp(GraphOp):
     value = prop_def(IndexAttr)
 
     def sizes(self) -> Iterable[Index]:
-        return [self.at(self.value.data, [ZERO] * len(self.tensor.shape))]
+        return self.symbols_in([self.value.data])
 
     def verify_(self) -> None:
         self.require_result(DType.I64, self.tensor.shape)

@@ -38,6 +38,8 @@ class FuncOp(EntryOp):
 
 @irdl_op_definition
 class ReturnOp(SyntaxOp):
+    """The function's results."""
+
     name = "tolk.return"
     SYNTAX = "%*"
     values = var_operand_def(TensorType)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, prop_def, var_operand_def
 
 from tolk_mlir.algebra.dtypes import DType, Scalar
@@ -47,7 +47,7 @@ class ViewOp(GraphOp):
 def _require_inside(shape: Shape, position: Position, within: Shape) -> None:
     """Refuse an access that leaves `within` at a corner of `shape`.
 
-    Sizes that are symbolic are taken on trust: the function's requirements are there to cover them.
+    Symbolic sizes, and positions that are not linear, are left to the pass `tolk-guard-views`.
     """
     require(len(position) == len(within), f"expected {len(within)} coordinates, not {len(position)}")
     if ZERO in shape:
@@ -62,6 +62,8 @@ def _require_inside(shape: Shape, position: Position, within: Shape) -> None:
 
 @irdl_op_definition
 class ReshapeOp(ViewOp):
+    """The same elements, in row-major order, with another shape."""
+
     name = "tolk.reshape"
 
     def source(self, position: Position, ranges: Ranges) -> Position:
@@ -155,7 +157,7 @@ class ReindexOp(ViewOp):
     position = prop_def(IndicesAttr)
 
     def sizes(self) -> Iterable[Index]:
-        return [self.at(place, [ZERO] * len(self.tensor.shape)) for place in self.position.data]
+        return self.symbols_in(self.position.data)
 
     def source(self, position: Position, ranges: Ranges) -> Position:
         return tuple(ranges.simplify(self.at(place, position)) for place in self.position.data)
@@ -203,6 +205,8 @@ class PadOp(GraphOp):
 
 @irdl_op_definition
 class ConcatenateOp(GraphOp):
+    """The operands, one after another along an axis."""
+
     name = "tolk.concatenate"
     SYNTAX = "%* along $along : types"
     inputs = var_operand_def(TensorType)
@@ -235,6 +239,11 @@ class MaterializeOp(GraphOp):
 
     def verify_(self) -> None:
         self.require_result(*tensor_of(self.input))
+
+
+def is_index_check(op: Operation) -> bool:
+    """A materialised gather is computed even if nothing uses it, so that its indices are checked."""
+    return isinstance(op, MaterializeOp) and isinstance(op.input.owner, GatherOp)
 
 
 def _indexed_shape(array: SSAValue, indices: Sequence[SSAValue]) -> Shape:

@@ -78,7 +78,7 @@ class ContractOp(GraphOp):
     """`tolk.contract %a, %b as (m, k), (k, n) -> (m, n)`. Products are formed and summed in the result's
     dtype.
 
-    `right "int4/g32"` says that the ops which make that factor decode it from this format. It changes no value.
+    `right "int4/g32"` says that the ops which make that factor decode this format. It changes no value.
     """
 
     name = "tolk.contract"

@@ -47,7 +47,7 @@ class Planner:
             if isinstance(op, tolk.ReturnOp | tolk.UpdateOp):
                 for value in op.operands:
                     self._want(value, math.inf)
-            elif any(result in self._uses or result in self.wanted for result in op.results):
+            elif tolk.is_index_check(op) or any(r in self._uses or r in self.wanted for r in op.results):
                 self._visit(op)
         for argument in block.args:
             self._load(argument)

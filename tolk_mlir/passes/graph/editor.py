@@ -70,8 +70,8 @@ def replace_uses(old: SSAValue, new: SSAValue) -> None:
 def remove_dead(function: tolk.FuncOp) -> None:
     block = function.block
     for op in list(block.ops)[::-1]:
-        is_ours = op.name.startswith("tolk.")
-        if is_ours and op.results and all(result.first_use is None for result in op.results):
+        is_pure = op.name.startswith("tolk.") and not tolk.is_index_check(op)
+        if is_pure and op.results and all(result.first_use is None for result in op.results):
             block.erase_op(op)
 
 
