@@ -37,7 +37,7 @@ def plan_attention(draft: CpuDraft) -> bool:
     if weighted is None:
         return False
     rows, columns = outline.own_axes(weighted)
-    row = max((axis for axis in outline.independent if axis in rows), key=draft.size, default=None)
+    row = max((axis for axis in reversed(outline.independent) if axis in rows), key=draft.size, default=None)
     lanes, key = draft.lanes(weighted.named.dtype), fold.axis.data
     if row is None or 2 * draft.size(row) < lanes:
         return _plan_few_rows(draft, fold, weighted, row)

@@ -165,7 +165,7 @@ def _plan_dots(draft: CpuDraft, op: kernel.ContractOp, cost_to_beat: float) -> b
     few, many = sorted(outline.own_axes(op), key=outline.size)
     if outline.size(few) > FEW_ROWS or any(load.stride(along) not in (0, 1) for load in loads):
         return False
-    short, long = (max(outline.in_order(axes), key=draft.size) for axes in (few, many))
+    short, long = (max(reversed(outline.in_order(axes)), key=draft.size) for axes in (few, many))
     height = min(draft.size(short), 4 if draft.target.vector_registers >= 32 else 3)
     steps = outline.size(outline.axes(op) - {short, long, along}) * -(-draft.size(along) // lanes)
     endings = 10 * outline.size(op.named.axes)

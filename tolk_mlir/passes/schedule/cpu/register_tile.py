@@ -86,14 +86,15 @@ def _candidates(draft: CpuDraft, op: kernel.ContractOp) -> Iterator[RegisterTile
     sides = list(zip((op.left, op.right), outline.own_axes(op), strict=True))
     for (panel, columns), (broadcast, rows) in (sides[::-1], sides):
         moved = [*outline.loads_under(panel), *epilogue_accesses(draft, op)]
-        for column in outline.in_order(columns):
+        # Of equals the innermost wins: where sizes are symbolic, an outer one is likelier to be a small batch.
+        for column in reversed(outline.in_order(columns)):
             count = -(-draft.size(column) // lanes)
             moving = sum(outline.size(each.axes) * draft.access_cost(each, column, lanes) for each in moved)
             moving *= MOVE * count / draft.size(column)
             if rows_need_copying(draft, op, broadcast):
                 panels = -(-outline.size(columns) // NARROWEST_PANEL)
                 moving += MOVE * panels * outline.size(named_of(broadcast).axes) / lanes
-            for row in outline.in_order(rows):
+            for row in reversed(outline.in_order(rows)):
                 steps = points / draft.size(row) / draft.size(column)
                 for vectors in range(1, min(count, MOST_VECTORS) + 1):
                     most = min((draft.target.vector_registers - 1) // vectors - 1, MOST_ROWS, draft.size(row))
