@@ -72,9 +72,8 @@ def slowest_kernels(call, known_runs, count=16):
     lines = []
     for name, rows in sorted(totals.items(), key=lambda item: -sum(row.seconds for row in item[1]))[:count]:
         seconds, operations = sum(row.seconds for row in rows), sum(row.operations for row in rows)
-        lines.append(
-            f"  {seconds * 1e3:7.2f} ms {len(rows):3} launches {operations / seconds / 1e9:5.0f} GFLOP/s  {name}"
-        )
+        rate = operations / seconds / 1e9
+        lines.append(f"  {seconds * 1e3:7.2f} ms {len(rows):3} launches {rate:5.0f} GFLOP/s  {name}")
     return lines
 
 

@@ -56,9 +56,8 @@ def main():
         times.append(time.perf_counter())
     print(options.prompt + tokenizer.decode(tokens))
     if steps := [after - before for before, after in pairwise(times[2:])]:
-        print(
-            f"\n{times[2] - times[0]:.1f} s to the second token, then {1 / statistics.median(steps):.0f} a second"
-        )
+        rate = 1 / statistics.median(steps)
+        print(f"\n{times[2] - times[0]:.1f} s to the second token, then {rate:.0f} a second")
 
 
 if __name__ == "__main__":

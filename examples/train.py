@@ -1,4 +1,4 @@
-"""Trains a small transformer to reverse a row of digits. The forward pass, its gradient and AdamW are compiled.
+"""Trains a small transformer to reverse a row of digits. The loss, its gradient and AdamW are compiled.
 
 python examples/train.py
 """

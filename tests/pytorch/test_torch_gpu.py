@@ -1,4 +1,4 @@
-"""A small GPT-2 on the simulator and on a real GPU. It is written out here, so that only PyTorch is needed."""
+"""A small GPT-2 on the simulator and on a real GPU. It is written out, to need only PyTorch."""
 
 import pytest
 import torch

@@ -4,13 +4,15 @@ import pytest
 from opinfo import run_entry
 
 FORWARD = """
-    div.trunc_rounding remainder pow clamp fmax sign where addbmm as_strided as_strided_scatter diagonal_scatter
+    div.trunc_rounding remainder pow clamp fmax sign where addbmm as_strided as_strided_scatter
+    diagonal_scatter
     unfold roll cat constant_pad_nd nn.functional.pad.reflect arange scatter_reduce.mean index_reduce.amax
     masked_scatter searchsorted histc nonzero_static var_mean cummax nanmedian topk max.reduction_with_dim
     nn.functional.adaptive_max_pool2d nn.functional.avg_pool3d nn.functional.bilinear cdist
 """
 WITH_GRADIENTS = """
-    nn.functional.conv2d nn.functional.conv_transpose1d nn.functional.max_pool2d nn.functional.layer_norm gather
+    nn.functional.conv2d nn.functional.conv_transpose1d nn.functional.max_pool2d nn.functional.layer_norm
+    gather
 """
 
 

@@ -5,12 +5,12 @@ import copy
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tolk_mlir.frontends.torch import record
+from tolk_mlir.frontends.torch import backend, record
 
 
 def compiled(function, dynamic=None, **options):
     torch._dynamo.reset()
-    return torch.compile(function, backend="tolk", fullgraph=True, dynamic=dynamic, options=options)
+    return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=options)
 
 
 def agree(fast, function, *arguments, tolerance=None):

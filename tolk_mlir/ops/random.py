@@ -1,4 +1,4 @@
-"""Random numbers as a pure function of a seed and each element's position, so that they fuse like any other op.
+"""Random numbers as a pure function of a seed and each element's position, so that they fuse.
 
 The generator is SplitMix64 (Steele, Lea and Flood, 2014): element `i` has the `i + 1`th number that follows
 the seed. A seed is a scalar of 64 bits, and serves one draw.

@@ -54,7 +54,7 @@ def transposed_convolution(
     dilations: Sequence[int],
     groups: int,
 ) -> Value:
-    """`weight` is (inputs, outputs / groups, *window). `shape` has the result's spatial sizes, and `pads` says
+    """`weight` is (inputs, outputs / groups, *window). `shape` has the spatial sizes, and `pads` says
     how much is cut from the start of each."""
     rank, (inputs, outputs, *kernel) = len(shape), weight.shape
     spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]

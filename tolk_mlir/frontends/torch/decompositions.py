@@ -1,4 +1,4 @@
-"""Which ops PyTorch takes apart before we see them: every one that it can, and that we do not lower ourselves.
+"""The ops that PyTorch takes apart for us: all that it can, but for those that we lower ourselves.
 
 A few that it has no decomposition for are written here, in terms of other PyTorch ops.
 """
@@ -28,7 +28,7 @@ def _pairwise_distances(x: torch.Tensor, p: float = 2) -> Any:
 
 
 def _for_each(function: Callable[..., Any], *arguments: Any, **options: Any) -> list[Any]:
-    """The `_foreach` ops of optimizers: a list has an entry for each call, and anything else serves them all."""
+    """The `_foreach` ops of optimizers: a list has an entry for each call, and the rest serve all."""
     count = max(len(argument) for argument in arguments if isinstance(argument, list | tuple))
     columns = (each if isinstance(each, list | tuple) else [each] * count for each in arguments)
     return [function(*row, **options) for row in zip(*columns, strict=True)]
@@ -55,7 +55,8 @@ _OWN: Table = {
     **{
         op: partial(_for_each, function)
         for name, function in _EACH.items()
-        for op in getattr(aten, f"_foreach_{name}").op_overloads()
+        for packet in [getattr(aten, f"_foreach_{name}")]
+        for op in (getattr(packet, overload) for overload in packet.overloads())
         if not op._schema.is_mutable and not (name.startswith("addc") and op._overloadname == "Tensor")
     },
     aten._cdist_forward.default: _distances,

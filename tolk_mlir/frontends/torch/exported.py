@@ -32,14 +32,15 @@ _WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.USER_INPUT_MUTATION, OutputKin
 
 def _functional(program: ExportedProgram) -> ExportedProgram:
     """In the ops that a compiled function would have: the composite ones are expanded too."""
-    table = torch.export.default_decompositions()
+    table: Any = torch.export.default_decompositions()
     composite = {
         op: function
         for op, function in table.items()
         if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
     }
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        return program.run_decompositions(decompositions() | composite)
+        expanded: ExportedProgram = program.run_decompositions(decompositions() | composite)
+    return expanded
 
 
 def _require_ranges(importer: Importer, program: ExportedProgram) -> None:

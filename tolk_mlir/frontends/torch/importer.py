@@ -43,7 +43,7 @@ _STEPS = {"stride", "step", "padding", "dilation", "groups", "kernel_size"}
 
 class Importer:
     def __init__(self, graph: Graph, numbers: Numbers, *, standalone: bool = False) -> None:
-        """A `standalone` graph is called by users: its arguments are row-major, and it computes its own numbers."""
+        """A `standalone` graph takes row-major arguments, and computes its own numbers."""
         self._standalone = standalone
         self.graph, self.sizes = graph, Sizes(graph, numbers)
         self.feeds: list[Feed] = []
@@ -159,7 +159,7 @@ class Importer:
         )
 
     def _number(self, node: Node, kind: str) -> Any:
-        """A size is an `Index`. Any other number that varies is an argument, so that it compiles only once."""
+        """A size is an `Index`. Any other number that varies is an argument, so as to compile once."""
         example, expression = example_of(node), expression_of(example_of(node))
         if expression is example or not expression.free_symbols:
             return self.sizes.example(example)

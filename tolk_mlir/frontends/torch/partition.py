@@ -94,11 +94,9 @@ class Partition:
         self._frozen, self._hints = frozen, hints_of(self._inputs)
         self._assign()
         self._connect()
-        self._plan = [
-            step
-            for stage in sorted(self._steps.keys() | self._segments.keys())
-            for step in (*self._steps[stage], *filter(None, [self._segments.get(stage)]))
-        ]
+        for stage, segment in self._segments.items():
+            self._steps[stage].append(segment)
+        self._plan: list[Step] = [step for stage in sorted(self._steps) for step in self._steps[stage]]
 
     def __call__(self, arguments: list[Any]) -> Any:
         tensors, numbers = dict(zip(self._inputs, arguments, strict=True)), dict[Any, Any]()
@@ -133,18 +131,19 @@ class Partition:
             self._stages[node] = stage
             if eager:
                 self._eager[node] = None
-            elif nodes.is_update(node):
+            if nodes.is_update(node):
                 updates.append(node)
-            elif not nodes.is_view(node) and not is_derived(node):
+            elif not (eager or nodes.is_view(node) or is_derived(node)):
                 self._segment(stage).body.append(node)
         last = max((stage for node, stage in self._stages.items() if node.users), default=0)
         for node in updates:
-            self._stages[node] = last
-            self._segment(last).body.append(node)
+            self._stages[node] = last + (node in self._eager)
+            if node not in self._eager:
+                self._segment(last).body.append(node)
         self._report(refused)
 
     def _objection(self, node: Node) -> CauseAt | None:
-        """An op may also refuse its arguments. Only a fallback has to know that before the program is built."""
+        """An op may also refuse its arguments. Only a fallback has to know that this early."""
         found = nodes.objection(node)
         if found or not self._options.fallback or nodes.is_update(node) or nodes.is_view(node):
             return found
@@ -240,7 +239,7 @@ class Partition:
         elif nodes.is_update(node):
             self._steps[0].append(lambda tensors, _: tensors.update({node: tensors[first_operand(node)]}))
         elif nodes.is_view(node):
-            self._run_eagerly(node, min(stage, self._stages[node] + 1))
+            self._run_eagerly(node, self._stages[node] + self._is_compiled(node))
         else:
             self._export(node, self._stages[node])
         self._provided.add(node)

@@ -197,7 +197,7 @@ class _Borrower:
 
 
 class _Folded:
-    """What depends on the weights alone, for each module that shares the graph. It lives as long as they do."""
+    """What depends on the weights alone, for each module that shares the graph. It dies with them."""
 
     def __init__(self, prepare: Callable[..., Sequence[Any]], sources: dict[Node, Layout]) -> None:
         self._prepare, self._sources = prepare, sources

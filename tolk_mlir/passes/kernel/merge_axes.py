@@ -38,6 +38,7 @@ class MergeAxesPass(ModulePass):
     name = "kernel-merge-axes"
 
     windows: bool = False
+    """Whether the axes of a convolution's window merge too, which makes it a matrix product."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in op.ops:

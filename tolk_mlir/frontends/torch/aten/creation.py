@@ -17,8 +17,8 @@ def _filled(out: Result, value: Operand) -> Value:
 
 
 @lowers(
-    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided zero zeros zeros_like new_zeros "
-    "_efficientzerotensor prims.empty_strided prims.empty_permuted"
+    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided zero zeros zeros_like "
+    "new_zeros _efficientzerotensor prims.empty_strided prims.empty_permuted"
 )
 def _zeros(out: Result, *_: Any) -> Value:
     return _filled(out, 0)

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions, pooling and normalisation, with the gradients that PyTorch does not decompose."""
+"""Matrix products, convolutions, pooling and normalisation, and some of their gradients."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from tolk_mlir.algebra.index import Shape, product
 from tolk_mlir.dialects import tolk
-from tolk_mlir.frontends.torch.aten.registry import Result, lowers
+from tolk_mlir.frontends.torch.aten.registry import Lowering, Result, lowers
 from tolk_mlir.ops import nn, spatial
 from tolk_mlir.ops.elementwise import rsqrt
 from tolk_mlir.ops.indexing import along_axis, updated
@@ -168,17 +168,18 @@ def _adaptive_average_pool_backward(rank: int, out: Result, gradient: Value, x: 
     return spatial.adaptive_average_pool_gradient(lift(gradient, out.wide), x.shape[-rank:])
 
 
+_POOLS: dict[str, Lowering] = {
+    "max_pool{0}d_with_indices": _max_pool,
+    "adaptive_max_pool{0}d": _adaptive_max_pool,
+    "max_pool{0}d_with_indices_backward adaptive_max_pool{0}d_backward": _max_pool_backward,
+    "avg_pool{0}d": _average_pool,
+    "avg_pool{0}d_backward": _average_pool_backward,
+    "_adaptive_avg_pool{0}d": _adaptive_average_pool,
+    "_adaptive_avg_pool{0}d_backward": _adaptive_average_pool_backward,
+}
 for _rank in (2, 3):
-    for _names, _function in {
-        "max_pool{0}d_with_indices": _max_pool,
-        "adaptive_max_pool{0}d": _adaptive_max_pool,
-        "max_pool{0}d_with_indices_backward adaptive_max_pool{0}d_backward": _max_pool_backward,
-        "avg_pool{0}d": _average_pool,
-        "avg_pool{0}d_backward": _average_pool_backward,
-        "_adaptive_avg_pool{0}d": _adaptive_average_pool,
-        "_adaptive_avg_pool{0}d_backward": _adaptive_average_pool_backward,
-    }.items():
-        lowers(_names.format(_rank))(partial(_function, _rank))  # type: ignore[arg-type]
+    for _names, _function in _POOLS.items():
+        lowers(_names.format(_rank))(partial(_function, _rank))
 
 
 @lowers("native_layer_norm")

@@ -1,4 +1,4 @@
-"""Elementwise ops. As in PyTorch, narrow floats are computed in f32, where a Python number keeps its digits."""
+"""Elementwise ops. Narrow floats are computed in f32, where a Python number keeps its digits."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from tolk_mlir.ops.reductions import combiner
 from tolk_mlir.ops.values import Operand, Value, apply, lift, where
 
 _SAME_NAME = (
-    "abs neg floor ceil trunc sqrt exp exp2 expm1 log log2 log10 log1p tanh erf erfc sin cos tan asin acos atan "
-    "sinh cosh asinh acosh atanh cbrt atan2 hypot copysign fmod gcd"
+    "abs neg floor ceil trunc sqrt exp exp2 expm1 log log2 log10 log1p tanh erf erfc sin cos tan asin "
+    "acos atan sinh cosh asinh acosh atanh cbrt atan2 hypot copysign fmod gcd"
 )
 _RENAMED = {
     "maximum": "max",

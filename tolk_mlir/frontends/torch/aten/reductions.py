@@ -153,7 +153,7 @@ def _kthvalue(out: Result, x: Value, k: Any, dim: int = -1, keepdim: bool = Fals
 
 
 def _median(skips_nan: bool, out: Result, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
-    """The lower of the two in the middle. NaN sorts last, so the count of the rest is where the first one is."""
+    """The lower of the two in the middle. NaN sorts last, right after the numbers."""
     if dim is None and ZERO in x.shape:
         return fit(math.nan if out.dtype.is_float else out.dtype.lowest, out.dtype, ())
     x, axis = (flatten(x), 0) if dim is None else (x, dim)

@@ -25,7 +25,8 @@ def _with_copies(names: str) -> str:
 
 @lowers(
     _with_copies("alias detach lift_fresh")
-    + " clone _to_copy prims.convert_element_type prims.view_of prims.clone prims.device_put prims.copy_strided"
+    + " clone _to_copy prims.convert_element_type prims.view_of prims.clone"
+    + " prims.device_put prims.copy_strided"
 )
 def _same(out: Result, x: Value, *_: Any, **__: Any) -> Value:
     if x.dtype.is_float and out.dtype.is_integer and out.dtype.bits < 32:
@@ -197,7 +198,7 @@ def _repeat(out: Result, x: Value, counts: Any) -> Value:
 @lowers("cat prims.cat")
 def _cat(out: Result, parts: Sequence[Value], dim: int = 0) -> Value:
     # An empty vector may be joined to a tensor of any shape.
-    kept = [lift(part, out.dtype) for part in parts if part.shape != (0,)]
+    kept = [lift(part, out.dtype) for part in parts if part.shape != (ZERO,)]
     return movement.concatenate(kept, dim) if kept else parts[0]
 
 
