@@ -108,7 +108,7 @@ class _Product:
         """Block the sum if it is too long for one panel. Returns the panel's width."""
         inner, outer = self.summed[-1], max(self.outline.size(self.summed[:-1]), 1)
         deepest, length = self.budget // NARROWEST_PANEL // outer, self.draft.size(inner)
-        if length > deepest or not self.outline.extents[inner].is_constant:
+        if length > 1.25 * deepest or not self.outline.extents[inner].is_constant:
             length = self.draft.blocks[inner] = self.draft.even_block(inner, deepest // 2)
         return min(max(self.budget // 2 // (outer * length), NARROWEST_PANEL), WIDEST_PANEL)
 

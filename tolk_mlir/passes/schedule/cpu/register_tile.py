@@ -73,7 +73,8 @@ def rows_need_copying(draft: CpuDraft, op: kernel.ContractOp, broadcast: SSAValu
     if load is None:
         return draft.may_stage(broadcast)
     strides = [abs(load.stride(axis) or 0) * load.dtype.itemsize for axis in op.axes.data]
-    return min(strides) >= 1024 and footprint(load) > draft.target.l2_bytes // 4
+    dense = any(load.stride(axis) == 1 for axis in load.axes)
+    return dense and min(strides) >= 1024 and footprint(load) > draft.target.l2_bytes // 4
 
 
 def best_register_tile(draft: CpuDraft, op: kernel.ContractOp) -> RegisterTile:
@@ -86,7 +87,7 @@ def _candidates(draft: CpuDraft, op: kernel.ContractOp) -> Iterator[RegisterTile
     sides = list(zip((op.left, op.right), outline.own_axes(op), strict=True))
     for (panel, columns), (broadcast, rows) in (sides[::-1], sides):
         moved = [*outline.loads_under(panel), *epilogue_accesses(draft, op)]
-        # Of equals the innermost wins: where sizes are symbolic, an outer one is likelier to be a small batch.
+        # Of equals the innermost wins: of symbolic axes, an outer one is likelier to be a small batch.
         for column in reversed(outline.in_order(columns)):
             count = -(-draft.size(column) // lanes)
             moving = sum(outline.size(each.axes) * draft.access_cost(each, column, lanes) for each in moved)
