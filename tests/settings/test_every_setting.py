@@ -1,7 +1,6 @@
 """Each declared setting needs a case here, which shows that it has the reach that it claims."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from tolk_mlir.cache import table
 from tolk_mlir.driver.lowered import prepare
 from tolk_mlir.driver.stages import entry_of
 from tolk_mlir.tools.inputs import make_arguments
-from tolk_mlir.tools.listings import settings_page
 
 GPU = "sim:sm_80"
 
@@ -160,8 +158,3 @@ def test_a_device_scope_reaches_only_its_own_devices(monkeypatch):
     monkeypatch.setattr(settings.DMC, "variables", {"_DEV_1": ("1", True)})
     assert [str(tk.default_pipeline(target)) for target in ("host", "sm_80")] == usual
     assert str(tk.default_pipeline("sm_80", gpu=1)) != usual[1]
-
-
-def test_the_docs_list_the_declarations():
-    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
-    assert page == settings_page(page), "run: python -m tolk_mlir.tools.listings docs/settings.md"

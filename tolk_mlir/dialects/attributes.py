@@ -11,7 +11,7 @@ import json
 import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -19,6 +19,7 @@ from xdsl.ir import Attribute, Data, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
+from xdsl.utils.exceptions import ParseError
 
 from tolk_mlir.algebra.actions import Action, Phrase
 from tolk_mlir.algebra.dtypes import DType, Scalar
@@ -73,6 +74,25 @@ class TextAttr(Data[T]):
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{'none' if self.data is None else self.write()}>")
+
+
+class ComparisonsAttr(TextAttr[T]):
+    """Its generic form is a string, as MLIR finds the end of an attribute by matching `<` with `>`."""
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> T:
+        with parser.in_angle_brackets():
+            start, kind = parser.pos, cast(Any, type(parser))
+            inner = kind(parser.ctx, f"{parser.parse_str_literal()} >", "")
+            try:
+                value = cls.read(inner)
+                inner.parse_punctuation(">")
+            except ParseError as error:
+                parser.raise_error(error.msg, start)
+            return value
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{_quoted(self.write())}>")
 
 
 class Tensor(NamedTuple):
@@ -216,7 +236,7 @@ class IndicesAttr(TextAttr[tuple[Index, ...]]):
 
 
 @irdl_attr_definition
-class ConditionAttr(TextAttr[Condition]):
+class ConditionAttr(ComparisonsAttr[Condition]):
     """`(j <= i, j < n)`."""
 
     name = "tolk.condition"
@@ -230,7 +250,7 @@ class ConditionAttr(TextAttr[Condition]):
 
 
 @irdl_attr_definition
-class RequirementsAttr(TextAttr[tuple[Requirement, ...]]):
+class RequirementsAttr(ComparisonsAttr[tuple[Requirement, ...]]):
     """`(n >= 1 else "max of an empty array")`."""
 
     name = "tolk.requirements"
@@ -253,7 +273,7 @@ class RequirementsAttr(TextAttr[tuple[Requirement, ...]]):
 
 
 @irdl_attr_definition
-class ExtentsAttr(TextAttr[tuple[tuple[str, Index], ...]]):
+class ExtentsAttr(ComparisonsAttr[tuple[tuple[str, Index], ...]]):
     """`(i < n, j < 64)`."""
 
     name = "tolk.extents"

@@ -42,7 +42,7 @@ def read_index(parser: AttrParser, depth: int = 0) -> Index:
 
 def _check_size(parser: AttrParser, value: Index, start: int) -> None:
     terms = (*value.terms, ((), value.offset))
-    if len(terms) > MOST_TERMS // 10 or any(len(atoms) > MOST_RANK or abs(n) >= 2**63 for atoms, n in terms):
+    if len(terms) > MOST_TERMS or any(len(atoms) > MOST_RANK or abs(n) >= 2**63 for atoms, n in terms):
         parser.raise_error("this index expression is too large", start)
 
 
@@ -53,7 +53,6 @@ def _read_term(parser: AttrParser, depth: int) -> Index:
         if parser.parse_optional_punctuation("*"):
             value *= _read_factor(parser, depth)
         elif kind := parser.parse_optional_keyword_in(("floordiv", "mod")):
-            depth += 1
             divisor = _read_factor(parser, depth)
             if divisor == 0:
                 parser.raise_error("division by zero", start)
@@ -65,7 +64,8 @@ def _read_term(parser: AttrParser, depth: int) -> Index:
 
 def _read_factor(parser: AttrParser, depth: int) -> Index:
     start = parser.pos
-    if depth > MOST_NESTING:
+    # A division prints with two pairs of parentheses, and a sign may come first.
+    if depth > 3 * MOST_NESTING:
         parser.raise_error(f"an index expression may nest at most {MOST_NESTING} deep")
     if parser.parse_optional_punctuation("-"):
         return -_read_factor(parser, depth + 1)

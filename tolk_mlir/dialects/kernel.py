@@ -95,6 +95,8 @@ class AllocOp(SyntaxOp):
 
 @irdl_op_definition
 class DenseOp(DenseBase):
+    """A constant buffer, given by its bytes."""
+
     name = "kernel.dense"
 
 
@@ -123,6 +125,8 @@ class LaunchOp(SyntaxOp):
 
 @irdl_op_definition
 class ReturnOp(SyntaxOp):
+    """The program's results, each an allocation of its own."""
+
     name = "kernel.return"
     SYNTAX = "%*"
     values = var_operand_def(TensorType)

@@ -157,6 +157,8 @@ class ValueBase(NamedOp):
 
 
 class ConstantBase(ValueBase):
+    """A number, which has no axes."""
+
     SYNTAX = "$value : types"
     value = prop_def(ScalarAttr)
     traits = traits_def(Pure())
@@ -247,6 +249,8 @@ class PositionBase(ValueBase):
 
 
 class LoadBase(ValueBase):
+    """The element at an offset. Where the condition fails it touches nothing, and gives zero."""
+
     SYNTAX = "% [ $offset ] {where $condition} {using %*} : types"
     buffer = operand_def(BufferType)
     offset = prop_def(IndexAttr)
@@ -305,6 +309,8 @@ class ReduceBase(ValueBase):
 
 
 class YieldBase(NamedOp):
+    """The next values of what a loop carries."""
+
     SYNTAX = "%*"
     values = var_operand_def(NamedType)
     traits = traits_def(IsTerminator())

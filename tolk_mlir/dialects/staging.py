@@ -201,6 +201,8 @@ class TakeTurnOp(NamedOp):
 
 @irdl_op_definition
 class PassTurnOp(NamedOp):
+    """Lets the next warpgroup take its turn."""
+
     name = "tile.pass_turn"
     SYNTAX = ""
 

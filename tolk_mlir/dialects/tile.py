@@ -29,6 +29,8 @@ from tolk_mlir.dialects.syntax import require
 
 @irdl_op_definition
 class FuncOp(named.KernelBase):
+    """What a task does at one point of the `grid`. `dims` gives each dimension its layout."""
+
     name = "tile.func"
     SYNTAX = "@ arguments {grid $grid} {dims $dims} {operations $operations} body"
     grid = prop_def(ExtentsAttr)

@@ -29,7 +29,7 @@ def isolate(function: kernel.FuncOp, schedule: tuple[Action, ...] | None = None)
 
 
 def isolate_launch(launch: kernel.LaunchOp) -> ModuleOp:
-    """At any stage. It takes the launch's distinct buffers, and then an array for each symbol of the program."""
+    """At any stage. It takes the launch's distinct buffers, and then an array for each symbol."""
     program = launch.parent_op()
     module = program and program.parent_op()
     assert isinstance(program, kernel.ProgramOp) and module is not None

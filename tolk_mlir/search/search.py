@@ -47,13 +47,17 @@ class SearchPass(ModulePass):
     device: str = "cpu"
     """Where candidates are timed."""
     width: int = 2
+    """How many schedules each round keeps."""
     pad: bool = False
+    """Whether padding an axis is among the moves."""
     most_instructions: int = 3000
+    """This and the next two drop a candidate that has more."""
     most_registers: int = 256
     most_threads: int = 1024
     least_progress: float = 0.01
     """In microseconds."""
     estimate: bool = True
+    """Whether a launch of very many workgroups is timed on fewer."""
     size: int = 512
     """What every symbolic size is taken to be."""
     seconds: int = 120

@@ -136,7 +136,7 @@ class Blame:
             yield _Suspect(launch, np.inf if old is None or new is None else drift(new, old))
 
     def _among_stores(self, graph: ModuleOp, wrong: ModuleOp) -> Iterator[_Suspect]:
-        """A buffer is known by the name of the value that it holds, whose elements it may have in any order."""
+        """A buffer has the name of the value that it holds, and its elements in some order."""
         values: dict[Hashable, list[Array]] = {}
         for value, array in self._values(graph).items():
             values.setdefault((value.name_hint, array.size), []).append(array)

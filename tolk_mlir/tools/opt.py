@@ -21,6 +21,7 @@ from tolk_mlir.cache.disk import open_disk
 from tolk_mlir.dialects.functions import DenseBase
 from tolk_mlir.driver.lowered import resolve
 from tolk_mlir.driver.pipeline import IR_STAGES, STAGES, Pipeline
+from tolk_mlir.driver.precision import describe, with_manifests
 from tolk_mlir.driver.report import show_stage
 from tolk_mlir.driver.stages import passes_to, run_passes, stage_of, stage_text
 from tolk_mlir.driver.text import new_context, parse_module
@@ -50,6 +51,8 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", default="-", metavar="FILE", help="the output; stdout by default")
     goal("--emit", choices=STAGES, help="after any -p, run the default pipeline up to this stage")
     goal("--export", metavar="FILE", help="or compile to a .tolk file, or to a .o or .so with a C header")
+    goal("--precision", metavar="GLOB", help="or print what each node of such a name computes at")
+    add("--manifest", action="append", default=[], metavar="FILE", help="kernel families of your own")
     add("--target", choices=TARGET_NAMES, default="host", help="also given to any pass that names none")
     add_model_options(parser)
     add("--split-input-file", action="store_true", help=f"treat the parts between '{SEPARATOR}' lines apart")
@@ -59,7 +62,6 @@ def _parser() -> argparse.ArgumentParser:
     add_common_options(parser, "passes to run, as name{option=value},name")
     query = parser.add_mutually_exclusive_group().add_argument
     query("--dump-pipeline", action="store_true", help="print the passes as -p text, and run none")
-    query("--precision", metavar="GLOB", help="print what each node of such a name computes at")
     query("--list-passes", action="store_true", help="print every pass with its options")
     query("--list-settings", action="store_true", help="print every setting's value for the target")
     query("--cache-info", action="store_true", help="print the disk cache's place and size")
@@ -91,7 +93,8 @@ class _Run:
         return parse_module(text, self.source.name, context)
 
     def default(self, stage: str) -> Pipeline:
-        return resolve(self.session.variant.edit, self.target, stage)
+        passes = resolve(self.session.variant.edit, self.target, stage)
+        return with_manifests(passes, self.options.manifest) if self.options.manifest else passes
 
     def set_weights_aside(self, module: ModuleOp) -> None:
         dense = [op.contents.data for op in module.walk() if isinstance(op, DenseBase)]
@@ -145,6 +148,8 @@ class _Run:
         )
         if self.options.export:
             return ""
+        if self.options.precision is not None:
+            return describe(module, self.default(stage_of(module)), self.options.precision)
         if stage in IR_STAGES:
             self.set_weights_aside(module)
         with self.session.span("print"):

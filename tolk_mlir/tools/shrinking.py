@@ -35,7 +35,7 @@ def size_of(module: ModuleOp) -> int:
 
 
 def shrink(module: ModuleOp, test: Test) -> ModuleOp:
-    """A module for which `test` holds, and for which no single move keeps it so. Only valid ones are tested."""
+    """A module that passes `test`, as none does that is one move smaller. Only valid ones are tested."""
 
     def accepts(candidate: ModuleOp) -> bool:
         return _is_valid(candidate) and test(candidate)

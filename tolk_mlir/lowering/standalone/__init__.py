@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from functools import partial
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -19,6 +20,7 @@ from tolk_mlir.dialects import kernel
 from tolk_mlir.lowering.backend import unsupported
 from tolk_mlir.lowering.codegen import emit_object
 from tolk_mlir.lowering.cpu_legality import check_legal
+from tolk_mlir.lowering.foreign import OUR_OWN
 from tolk_mlir.lowering.printer import print_llvm
 from tolk_mlir.lowering.program import assemble
 from tolk_mlir.lowering.standalone.entry import CONSTANTS, define_entry, kernel_symbol
@@ -34,12 +36,14 @@ _MARK = hashlib.sha256(CONSTANTS.encode()).hexdigest()
 
 
 def build_object(module: ModuleOp, target: Target, name: str) -> tuple[bytearray, str]:
-    """The object file and its header, whose names begin with `name`. It uses up `module`, at the llvm stage."""
+    """The object file and its header, whose names begin with `name`. It uses up the llvm `module`."""
     if target.family != "cpu":
         raise unsupported("export", f"a program for {target.name} can be saved, but has no C interface")
     check_legal(module, target)
     with settings.context(PARALLEL=0):
-        program = assemble(module, target, lambda text: b"")
+        # The kernels are compiled below, with the rest. Foreign ones are first tried where LLVM may abort.
+        trial = (lambda text: b"") if module in OUR_OWN else partial(emit_object, target=target)
+        program = assemble(module, target, trial)
     interface = Interface.of(program, name)
     offsets, size = _place_constants(program)
     unit = Unit(target)

@@ -141,6 +141,7 @@ class LegalizeDTypesPass(ModulePass):
     name = "tolk-legalize-dtypes"
 
     emulated: tuple[str, ...] = ()
+    """Dtypes to compute with other types, as if the target lacked them."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         emulated = emulated_types(self.emulated)

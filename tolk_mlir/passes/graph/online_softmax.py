@@ -149,6 +149,7 @@ class OnlineSoftmaxPass(ModulePass):
     name = "tolk-online-softmax"
 
     longest_row: int = 256
+    """The most elements in a row of the result."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions_of(op):

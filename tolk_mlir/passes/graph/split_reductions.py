@@ -167,6 +167,7 @@ class SplitReductionsPass(ModulePass):
 
     target: str = "host"
     threshold: int = 32768
+    """The least number of elements that each output combines."""
     size: int = 22
     """The first stage writes at most `2**size` elements."""
 

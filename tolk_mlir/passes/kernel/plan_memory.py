@@ -121,6 +121,7 @@ class PlanMemoryPass(ModulePass):
     name = "kernel-plan-memory"
 
     share: bool = True
+    """Whether temporaries that are not live at once may share memory."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for program in op.ops:

@@ -35,14 +35,17 @@ class SchedulePass(ModulePass):
     stage: bool = True
     """Whether operands that must be decoded, or that a tensor core reads, may be staged."""
     matrix_vector: bool = True
+    """Whether a product with a vector gets a layout of its own."""
     tensor_cores: int = 1
     """0 uses none; 2 tiles as for them, and multiplies with plain arithmetic."""
     core_number: int = -1
     """The only row of the target's table to try, or -1 for each in turn."""
     pad_for_cores: bool = True
+    """Whether a product that a core's dimensions do not divide is padded."""
     least_workgroups: int = 0
     """A product's blocks are not widened if that leaves fewer."""
     allow_tf32: bool = False
+    """Whether f32 products may use TF32 cores."""
 
     def choose(self, outline: Outline) -> tuple[Action, ...]:
         target = get_target(self.target)

@@ -58,6 +58,7 @@ class OrderPass(ModulePass):
     name = "tile-order"
 
     by_structure: bool = True
+    """Whether ops of equal priority are ordered by structure, or keep their order."""
     trace: bool = False
     """Prints the position, name, enclosing loops and priority of each op."""
 

@@ -1,7 +1,8 @@
 """The graph as a drawing, from the arguments at the top to the results, with each op in its kernel's colour.
 
-An op sits just above its first reader, so weights and masks stay beside the layer that uses them. Rows are
-placed from the bottom up, each op as near as it can be to the middle of its readers.
+A number is written into the op that reads it. An op sits just above its first reader, so weights and masks
+stay beside the layer that uses them. Rows are placed from the bottom up, each op as near as it can be to the
+middle of its readers.
 """
 
 from __future__ import annotations
@@ -52,13 +53,14 @@ def _nodes(graph: ModuleOp, kernels: Sequence[kernel.FuncOp], following: Sequenc
     ops = [op for op in entry.block.ops if op.dialect_name() == "tolk"]
     lines = [line.strip() for line in text_of(graph).splitlines() if " tolk." in line][1:]
     for op, line in zip(ops, lines + [""] * len(ops), strict=False):
-        is_data = isinstance(op, DenseBase | tolk.ConstantOp) or not op.results
+        if isinstance(op, tolk.ConstantOp):
+            continue
+        is_data = isinstance(op, DenseBase) or not op.results
         found = [numbers[name] for name in names[op] if name in numbers]
         named = [name for name, _ in origins(op.location) if name]
         detail = "\n".join([line[:400], *named[:1], *filter(None, [str(location_of(op) or "")])])
-        title = op.name.removeprefix("tolk.") + (
-            f" {op.scalar:.6g}" if isinstance(op, tolk.ConstantOp) else ""
-        )
+        numbers_read = (each.owner.scalar for each in op.operands if isinstance(each.owner, tolk.ConstantOp))
+        title = " ".join([op.name.removeprefix("tolk."), *(f"{number:.4g}" for number in numbers_read)])
         type_ = str(tolk.tensor_of(op.results[0])) if op.results else ""
         nodes.append(_Node(title, type_, detail, is_data, [] if is_data else found))
         for source in dict.fromkeys(makers[value] for value in op.operands if value in makers):

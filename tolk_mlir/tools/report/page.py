@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from itertools import groupby
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, tostring
+
+from xdsl.dialects.builtin import StringAttr
 
 from tolk_mlir.artifact.report import SearchReport
 from tolk_mlir.dialects import kernel
@@ -52,7 +55,7 @@ def write_page(
             timings[numbers[launch.kernel]] = Timing._make((launch.kernel.data, *totals))
     sections = {
         "Graph": _graph(record, kernels),
-        "Kernels": _kernels(kernels, timings),
+        "Kernels": _kernels(kernels, Counter(launch.kernel for launch in launches), timings),
         "Roofline": _roofline(timings, measured),
         "Passes": map(_pass, record.passes),
         "Precision": _precision(record),
@@ -109,7 +112,9 @@ def _graph(record: Record, kernels: Sequence[kernel.FuncOp]) -> Iterator[Element
     yield element("div", pane, element("pre", "", id="chosen"), id="explorer")
 
 
-def _kernels(kernels: Sequence[kernel.FuncOp], timings: dict[int, Timing]) -> Iterator[Element]:
+def _kernels(
+    kernels: Sequence[kernel.FuncOp], launches: Counter[StringAttr], timings: dict[int, Timing]
+) -> Iterator[Element]:
     total = sum(timing.seconds for timing in timings.values()) or 1
     rows: list[tuple[float, int, list[Child]]] = []
     for number, function in enumerate(kernels):
@@ -123,8 +128,19 @@ def _kernels(kernels: Sequence[kernel.FuncOp], timings: dict[int, Timing]) -> It
         schedule = "none yet" if function.schedule.data is None else function.schedule.write()
         summary = element("summary", f"{function.axes.write()} {schedule}")
         code = element("details", summary, element("pre", print_module(function), id=f"kernel-{number}"))
-        rows.append((-(timing.seconds if timing else 0), number, [name, *cells, code]))
-    titles = ("kernel", *("time", "arithmetic", "memory", "share") * bool(timings), "axes and schedule")
+        rows.append(
+            (
+                -(timing.seconds if timing else 0),
+                number,
+                [name, str(launches[function.sym_name]), *cells, code],
+            )
+        )
+    titles = (
+        "kernel",
+        "launches",
+        *("time", "arithmetic", "memory", "share") * bool(timings),
+        "axes and schedule",
+    )
     if rows:
         yield table(titles, (row[2] for row in sorted(rows)), range(1, len(titles) - 1))
     else:

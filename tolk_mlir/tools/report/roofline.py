@@ -19,7 +19,7 @@ from tolk_mlir.driver.report import Timing
 from tolk_mlir.tools.report.markup import colour, element
 
 WIDTH, HEIGHT, LEFT, BOTTOM, PAD = 860, 440, 64, 46, 14
-RUNS = 5
+RUNS = 9
 
 
 class Roofs(NamedTuple):
@@ -45,7 +45,8 @@ def measure_roofs(device: str) -> Roofs:
     arithmetic = best(f"%a: {matrix}, %b: {matrix}", product, ones, ones)
     memory = best(f"%x: {vector}", f"tolk.neg %x : {vector}", np.ones(1 << 25, np.float32))
     note = (
-        f"The roofs were measured here, by a product of two {matrix} matrices and by negating 128 MiB. "
+        f"The roofs were measured here, by a product of two {matrix} matrices (or the fastest kernel) "
+        "and by negating 128 MiB. "
         "A kernel whose data is in a cache can lie above the slope. A dot's area is its time."
     )
     return Roofs(
@@ -61,6 +62,8 @@ def draw_roofline(timings: Sequence[tuple[int, Timing]], roofs: Roofs) -> Elemen
     """`timings` has the number of each kernel too. One that only moves data cannot be drawn."""
     drawn = [(number, t) for number, t in timings if t.operations and t.traffic and t.seconds]
     points = [(t.operations / t.traffic, t.operations / t.seconds / 1e9) for _, t in drawn]
+    # Where the machine was busy during the measurement, a kernel may have done better.
+    roofs = roofs._replace(operations=max([roofs.operations, *(y for _, y in points)]))
     ridge = roofs.operations / roofs.bytes
     across = _decades([ridge / 4, ridge * 4, *(x for x, _ in points)])
     up = _decades([roofs.operations, 10 ** across[0] * roofs.bytes * 1.4, *(y for _, y in points)])
