@@ -49,7 +49,8 @@ def _built_for(schema: Any, opset: int, node: NodeProto, inputs: Sequence[Item])
             data = build(number, node.SerializeToString(), types)
         except (onnx.shape_inference.InferenceError, RuntimeError) as error:
             raise ValueError(error) from None
-        if (function := FunctionProto.FromString(data)).node:
+        function: FunctionProto = FunctionProto.FromString(data)
+        if function.node:
             return function
     refuse(schema.name, "ONNX does not define it for these inputs and attributes")
 
@@ -59,4 +60,5 @@ def body_of(schema: Any, opset: int, node: NodeProto, inputs: Sequence[Item]) ->
     if not schema.has_function:
         return _built_for(schema, opset, node, inputs)
     number = _nearest(schema.function_opset_versions, opset)
-    return FunctionProto.FromString(schema.get_function_with_opset_version(number))
+    function: FunctionProto = FunctionProto.FromString(schema.get_function_with_opset_version(number))
+    return function

@@ -7,8 +7,6 @@ once (`frontends.freezing`) and never hashed; on a GPU they are its constants, w
 
 from __future__ import annotations
 
-import threading
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -111,9 +109,8 @@ class PreparedModel(BackendRep):
         """How many programs have been made for it."""
         self._optional = {item.name for item in model.graph.input} - set(self.input_names)
         self._outputs: Any = namedtupledict("Outputs", self.output_names)
-        self._variants: deque[_Variant] = deque(maxlen=MOST_VARIANTS)
+        self._variants: tuple[_Variant, ...] = ()
         self._packed: WeakValueDictionary[object, _Packed] = WeakValueDictionary()
-        self._lock = threading.Lock()
 
     @public_errors()
     def run(self, inputs: Inputs, **_: Any) -> tuple[Array, ...]:
@@ -144,14 +141,15 @@ class PreparedModel(BackendRep):
 
     def _variant(self, given: Mapping[str, Array]) -> _Variant:
         shaping = settings.shaping(self._gpu)
-        with self._lock:
-            for variant in self._variants:
-                if variant.shaping == shaping and variant.accepts(given):
-                    return variant
-            with compiling():
-                self._variants.appendleft(self._compile(given, shaping))
-            self.compilations += 1
-            return self._variants[0]
+        for variant in self._variants:
+            if variant.shaping == shaping and variant.accepts(given):
+                return variant
+        # With no lock, threads may compile the same variant twice, but a fork can inherit no held one.
+        with compiling():
+            variant = self._compile(given, shaping)
+        self._variants = (variant, *self._variants[: MOST_VARIANTS - 1])
+        self.compilations += 1
+        return variant
 
     def _compile(self, given: Mapping[str, Array], shaping: settings.Shaping) -> _Variant:
         module, inputs, specialised = import_model(self._model, given, {})

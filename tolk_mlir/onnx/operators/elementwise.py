@@ -83,7 +83,8 @@ def _divide(a: Value, b: Value) -> Value:
 
 def _power(base: Value, exponent: Value) -> Value:
     number = literal(exponent)
-    if number in range(elementwise.LONGEST_PRODUCT + 1) and exponent.ndim <= base.ndim and exponent.size == 1:
+    is_scalar = exponent.ndim <= base.ndim and exponent.size == 1
+    if is_scalar and number is not None and number in range(elementwise.LONGEST_PRODUCT + 1):
         return elementwise.power(base, int(number))
     if base.dtype.is_integer and exponent.dtype.is_integer:
         return lift(apply("pow", lift(base, DType.I64), lift(exponent, DType.I64)), base.dtype)

@@ -88,8 +88,8 @@ def _matmul_n_bits(
     g_idx: Value | None = None,
     bias: Value | None = None,
     *,
-    K: int,  # noqa: N803
-    N: int,  # noqa: N803
+    K: int,
+    N: int,
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,

@@ -21,13 +21,22 @@ Activation = Callable[[Value], Value]
 Cell = Callable[[int, Value, Value, Value, list[Value], list[Activation]], list[Value]]
 """Takes the direction, a step's projected input, the recurrent weight and bias, state, and activations."""
 
+
+def _affine(x: Value, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return alpha * x + beta
+
+
+def _scaled_tanh(x: Value, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return alpha * apply("tanh", beta * x)
+
+
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{name.lower(): function for name, function in ACTIVATIONS.items()},
     "relu": nn.relu,
     "sigmoid": nn.sigmoid,
     "tanh": lambda x: apply("tanh", x),
-    "affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
-    "scaledtanh": lambda x, alpha=1.0, beta=1.0: alpha * apply("tanh", beta * x),
+    "affine": _affine,
+    "scaledtanh": _scaled_tanh,
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
 from functools import reduce as fold
@@ -24,7 +24,7 @@ from tolk_mlir.ops.graph import refuse
 from tolk_mlir.ops.movement import axes_of, expand_dims, moveaxis, repeat, reshape
 from tolk_mlir.ops.products import contract
 from tolk_mlir.ops.reductions import mean, number, reduce
-from tolk_mlir.ops.values import Operand, Value, apply, iota, lift, where
+from tolk_mlir.ops.values import Value, apply, iota, lift, where
 
 _TRANSFORMS = (
     "half_pixel",
@@ -35,7 +35,7 @@ _TRANSFORMS = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda position: apply("ceil", position - 0.5),
     "round_prefer_ceil": lambda position: apply("floor", position + 0.5),
     "floor": partial(apply, "floor"),
@@ -58,7 +58,7 @@ def _positions(
 ) -> Value:
     """Where in the input each position of the result lies. With no scale, it is the ratio of the lengths."""
     place, old, new = lift(iota([length]), DType.F64), _float(extent), _float(length)
-    factor: Operand = new / old if scale is None else scale
+    factor: Value | float = new / old if scale is None else scale
     centered = (place + 0.5) / factor - 0.5
     match transform:
         case "half_pixel_symmetric":
