@@ -67,7 +67,7 @@ def measure(runner, profile):
     first = decode(compiled)[1][0]
     runs = [decode(compiled) for _ in range(3)]
     tokens = runs[0][0]
-    # One wrong turn changes all the text after it, so each choice is judged given the runner's own earlier ones.
+    # One other turn changes all the text after it, so each choice is judged after the runner's own.
     logits = model(input_ids=torch.cat([prompt, tokens], 1)).logits[0, prompt.shape[1] : -1].float()
     regret = logits.max(-1).values - logits.gather(-1, tokens[0, 1:, None])[:, 0]
     return {

@@ -57,7 +57,7 @@ def run_onnx(body, x, device, **weights):
     theirs = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {"x": x})[0]
     prepared = tolk_mlir.onnx.prepare(model, device)
     np.testing.assert_allclose(prepared.run([x])[0], theirs, atol=1e-5 * abs(theirs).max())
-    return prepared.lower([x])
+    return prepared.lower([x])[0]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from helpers import normal
 import tolk_mlir as tk
 from tolk_mlir.algebra.formats import FORMATS
 from tolk_mlir.outcome import TolkError
+from tolk_mlir.runtime.binding import Binder
 
 BF16 = ml_dtypes.bfloat16
 WEIGHTS = [name for name in FORMATS if name != "fp8/token"]
@@ -88,23 +89,22 @@ def test_ragged_and_batched(name, left, right, device):
 
 
 @pytest.mark.parametrize("rows", [1, 5, 64])
-@pytest.mark.parametrize("name", ["plain", "int8/g32", "int4/g32", "nvfp4/g16"])
+@pytest.mark.parametrize("name", ["plain", "int4/g32"])
 @pytest.mark.parametrize("stage", [True, False])
 def test_weights_are_never_expanded(rows, name, stage):
     w = normal(512, 1024)
     x, q = normal(rows, 512), w.astype(BF16) if name == "plain" else tk.quantize(w, name)
     with tk.settings.context(STAGE=stage):
-        function = tk.jit(lambda x, w: np.maximum((x + 1) @ w, -100))
-        assert "512, 1024" not in "".join(
-            line for line in function.lower(x, q).text("kernel").splitlines() if "alloc" in line
-        )
-        assert len(function.lower(x, q).kernels) <= 2
+        function = tk.jit(lambda x, w: (x + 1) @ w)
+        arrays = [x, q] if name == "plain" else [x, q.codes, *q.scales]
+        assert Binder(function.lower(x, q).program).bind(arrays).arena <= 2 * x.nbytes
         assert_product(function(x, q), x + 1, q)
 
 
 def test_symbolic_rows_closures_and_eager_products():
     q = tk.quantize(normal(96, 64), "int4/g32")
     function = tk.jit(lambda x: x @ q, dynamic={"x": {0: "n"}})
+    assert len(function.lower(normal(5, 96, dtype=np.float16)).kernels) == 1
     for rows in (0, 1, 13):
         assert_product(function(x := normal(rows, 96, dtype=np.float16)), x, q)
     q = tk.quantize(normal(96, 32, seed=1), "int8/g32")

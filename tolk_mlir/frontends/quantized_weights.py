@@ -2,8 +2,8 @@
 
     main(x, w) = x @ w.T    ->    encode(w) = codes, scales        main(x, codes, scales) = x @ decoded
 
-Each matrix has a small program of its own that encodes it, so those of one shape compile once. A weight that is
-also used in another way, as a tied embedding is, stays as it is for that use. Convolutions are left alone.
+Each matrix has a small program of its own that encodes it, so those of one shape compile once. A weight that
+is also used in another way, as a tied embedding is, stays as it is for that use. Convolutions are left alone.
 """
 
 from __future__ import annotations
@@ -99,9 +99,10 @@ def _weight_side(op: Operation, weights: Collection[SSAValue]) -> int | None:
             if isinstance(each, tolk.GraphOp)
             for size in (*each.tensor.shape, *each.sizes())
         ]
-        if source in weights and len(own) == 2 and len(set(own) - set(others)) == 1:
-            if all(size.is_constant for size in sizes) and tolk.tensor_of(op.operands[side]).size != 0:
-                return side
+        is_matrix = len(own) == 2 and len(set(own) - set(others)) == 1
+        is_fixed = all(size.is_constant for size in sizes) and tolk.tensor_of(op.operands[side]).size != 0
+        if source in weights and is_matrix and is_fixed:
+            return side
     return None
 
 

@@ -122,9 +122,9 @@ def scale_value(scale: Value) -> Value:
 def _e2m1_codes(x: Value) -> Value:
     """Of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, the nearest; a tie goes to the even code."""
     size = apply("min", abs(x), 6.0)
-    place = where(size < 2, 2 * size, where(size < 4, size + 2, size / 2 + 4))
-    # The sums above may round a near tie to a tie, which is as near as makes no difference.
-    return lift(apply("rint", place), DType.U32) | where(signbit(x), lift(8, DType.U32), 0)
+    code = where(size < 4, apply("rint", size) + 2, apply("rint", size / 2) + 4)
+    code = where(size < 2, apply("rint", 2 * size), code)
+    return lift(lift(code, DType.I32), DType.U32) | where(signbit(x), lift(8, DType.U32), 0)
 
 
 def _codes(x: Value, element: str) -> Value:
@@ -144,7 +144,7 @@ def pack(codes: Value) -> Value:
 
 
 def encode(matrix: Value, form: Format) -> Stored:
-    """Each element becomes the nearest that its scale allows. A scale that covers NaN or infinity gives NaN."""
+    """Each element becomes the nearest that its scale allows. NaN or infinity spoils all that share one."""
     if form.extent == "token":
         x = lift(matrix, DType.F32)
         scale = _scale_for(x, [-1], 448.0, 16)

@@ -3,8 +3,8 @@
     few rows     sum over groups of  scale * (sum of x * code)     one multiplication for each code
     many rows    sum of  x * (scale * code)                        a panel is decoded once for them all
 
-Scales that do not vary along the sum are applied to its result. No weight is rounded on the way: the factors are
-widened to f32 where the activation's type is too narrow. Only f16's range may fall short.
+Scales that do not vary along the sum are applied to its result. No weight is rounded on the way: the factors
+are widened to f32 where the activation's type is too narrow. Only f16's range may fall short.
 """
 
 from __future__ import annotations
@@ -103,7 +103,7 @@ def _weight_product(x: Value, weight: Stored, x_format: str | None) -> Value:
 
 
 def stored_matmul(x: Value | Stored, weight: Value | Stored, dtype: DType | None = None) -> Value:
-    """`x @ weight`. Unless `dtype` says otherwise, the result has the type of `x`, or f32 if that is 8 bits."""
+    """`x @ weight`. By default the result has the type of `x`, or f32 if that has 8 bits."""
     if isinstance(weight, Stored) and weight.format.extent == "token":
         raise ValueError("fp8/token is for activations: it goes on the left of a product")
     if isinstance(x, Stored) and x.format.extent != "token":

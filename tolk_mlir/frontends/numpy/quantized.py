@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from operator import index as as_integer
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -129,13 +129,11 @@ def quantize(w: Any, format: str) -> Quantized:
     `fp8/token` is for activations, and has a scale for each vector along the last axis.
     """
     name = format_named(format).name
-    if ACTIVE.get() is None:
-        w = np.from_dlpack(w) if is_array(w) and not isinstance(w, np.ndarray) else np.asarray(w)
-    made: Quantized = _quantize(w, name)
-    if ACTIVE.get() is None and not all(
-        np.isfinite(scale).all() and (scale.dtype != np.uint8 or (scale != 255).all())
-        for scale in made.scales
-    ):
+    if ACTIVE.get() is not None:
+        return cast(Quantized, _quantize(w, name))
+    made: Quantized = _quantize(w if is_array(w) else np.asarray(w), name)
+    # An exponent that is stored as a byte has its greatest value for NaN.
+    if not all((each != 0xFF if each.dtype == np.uint8 else np.isfinite(each)).all() for each in made.scales):
         detail = f"{name} cannot hold NaN, infinity, or numbers beyond float32's range"
         raise_cause(Phase.IMPORT, InvalidInput("values", detail))
     return made

@@ -1,7 +1,7 @@
 """Weights of under 8 bits: `MatMulNBits` of com.microsoft, and 4-bit initializers of `DequantizeLinear`.
 
-Their codes stay packed in the program. Constants are laid out again as `ops.encoding` lays out its own, and the
-ops that decode them fuse into the product.
+Their codes stay packed in the program. Constants are laid out again as `ops.encoding` lays out its own, and
+the ops that decode them fuse into the product.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ def _bytes(value: SSAValue) -> int:
 def decoding_ops(factor: SSAValue) -> list[Operation]:
     """The ops that make `factor` from less than two thirds of its bytes; or none, if it is not so made."""
     ops: dict[Operation, None] = {}
-    pending, read, largest, cost = [(factor, _bytes(factor))], dict[SSAValue, int](), 0, 0
+    pending, read, cost = [(factor, _bytes(factor))], dict[SSAValue, int](), 0
     while pending and len(ops) < _MOST_OPS:
         value, most = pending.pop()
         op, most = value.owner, min(most, count(tensor_of(value).size))
@@ -53,13 +53,10 @@ def decoding_ops(factor: SSAValue) -> list[Operation]:
     )
 
 
-def decoded_values(products: Sequence[Operation]) -> set[Operation]:
-    """The ops that decode the larger factor of any of `products`."""
-    found: set[Operation] = set()
-    for op in products:
-        if isinstance(op, tolk.ContractOp):
-            found.update(decoding_ops(max(reversed(op.operands), key=_bytes)))
-    return found
+def decoded_values(ops: Sequence[Operation]) -> set[Operation]:
+    """The ops that decode a factor of any contraction among `ops`."""
+    factors = (factor for op in ops if isinstance(op, tolk.ContractOp) for factor in op.operands)
+    return {op for factor in dict.fromkeys(factors) for op in decoding_ops(factor)}
 
 
 def sums_one_group(op: tolk.ContractOp) -> bool:

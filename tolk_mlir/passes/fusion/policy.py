@@ -12,6 +12,7 @@ from xdsl.ir import Operation
 
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.tolk import tensor_of
+from tolk_mlir.passes.fusion.decoding import sums_one_group
 from tolk_mlir.passes.fusion.groups import Role, Use, count
 from tolk_mlir.passes.fusion.survey import Survey, main_result
 
@@ -95,7 +96,11 @@ def reduction_objection(op: Operation, uses: Sequence[Use], survey: Survey) -> s
         alone = use.held is None and axes == outer and not group.rows
         return None if alone else "a matrix product fuses only with elementwise work on its result"
 
-    work = max(count(tensor_of(operand).size) for operand in op.operands)
+    inner = op.operands[0].owner
+    factors = inner.operands if isinstance(inner, tolk.ContractOp) and sums_one_group(inner) else op.operands
+    work = max(count(tensor_of(operand).size) for operand in factors)
+    if isinstance(op, tolk.ContractOp) and sums_one_group(op):
+        return None
     if use.held is not None and not axes <= (held := group.current(use.held)):
         short = work <= max(SMALL_WORK, elements * SHORT_REDUCTION)
         return None if axes > held and short else "it would run inside the loop of another reduction"

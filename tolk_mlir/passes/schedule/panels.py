@@ -1,8 +1,10 @@
-"""Recognises, from its loads' strides, a factor that is stored in narrow panels: short rows, one after another."""
+"""Tells from its strides that a factor is stored in narrow panels: short rows, one after another."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
+
+from xdsl.ir import SSAValue
 
 from tolk_mlir.algebra.formats import FEW_ROWS
 from tolk_mlir.dialects import kernel
@@ -15,6 +17,7 @@ MOST_IN_WORD = 8
 
 class Panel(NamedTuple):
     op: kernel.ContractOp
+    factor: SSAValue
     load: Access
     """Of the codes."""
     columns: tuple[str, ...]
@@ -28,7 +31,7 @@ class Panel(NamedTuple):
 
 
 def _panel(outline: Outline, op: kernel.ContractOp, side: int) -> Panel | None:
-    dtype, axes = named_of(op.operands[side])
+    axes = named_of(op.operands[side]).axes
     loads = outline.loads_under(op.operands[side])
     load = max(loads, key=lambda each: outline.size(each.axes) * each.dtype.itemsize, default=None)
     if load is None:
@@ -44,7 +47,11 @@ def _panel(outline: Outline, op: kernel.ContractOp, side: int) -> Panel | None:
         return None
     if not all(outline.extents[each].is_constant for each in (*columns, *within)):
         return None
-    return Panel(op, load, tuple(columns), str(axis), tuple(within), op.named.axes - axes)
+    return Panel(op, op.operands[side], load, tuple(columns), str(axis), tuple(within), op.named.axes - axes)
+
+
+def panel_of(outline: Outline, op: kernel.ContractOp) -> Panel | None:
+    return _panel(outline, op, 1) or _panel(outline, op, 0)
 
 
 def panels_of(outline: Outline) -> list[Panel]:
@@ -57,7 +64,7 @@ def panels_of(outline: Outline) -> list[Panel]:
         if not isinstance(op, kernel.ContractOp):
             return []
         if not any(panel.op in outline.cone(op.operands) for panel in found):
-            if (panel := _panel(outline, op, 1) or _panel(outline, op, 0)) is None:
+            if (panel := panel_of(outline, op)) is None:
                 return []
             found.append(panel)
     if len({(panel.columns, panel.rows) for panel in found}) != 1:

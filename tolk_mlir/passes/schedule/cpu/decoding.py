@@ -1,7 +1,7 @@
 """Products whose larger factor is decoded from narrow storage.
 
-With few rows, memory is the limit: each task streams one panel, decodes it in registers, and holds every row's
-sums. With many, the ordinary product applies, and its copy into scratch does the decoding.
+With few rows, memory is the limit: each task streams one panel, decodes it in registers, and holds all the
+rows' sums. With many, the ordinary product applies, and its copy into scratch does the decoding.
 """
 
 from __future__ import annotations
@@ -38,6 +38,22 @@ def plan_few_rows(draft: CpuDraft) -> bool:
     stored = outline.reductions[-1].named.axes
     draft.parallel = outline.in_order(stored - {*rows, *first.columns})
     return True
+
+
+def follow_storage(draft: CpuDraft, panel: Panel) -> None:
+    """Amend an ordinary product's plan, so that it reads the panel in order and takes each word whole."""
+    outer = sorted(
+        panel.op.mentioned_axes() & panel.load.axes, key=lambda axis: -(panel.load.stride(axis) or 0)
+    )
+    summed = [*outer, *panel.within]
+    draft.order = [*summed, *(axis for axis in draft.order if axis not in summed)]
+    unrolled = {axis: digits(draft.size(axis)) for axis in panel.within}
+    if panel.factor in draft.staged:
+        draft.staged[panel.factor] = {**draft.staged[panel.factor], **unrolled}
+        return
+    draft.tiles |= unrolled
+    if panel.op.result in draft.staged:
+        draft.staged[panel.op.result] = {**draft.staged[panel.op.result], **unrolled}
 
 
 def _plan_sum(draft: CpuDraft, panel: Panel) -> None:

@@ -10,6 +10,7 @@ from tolk_mlir.algebra.actions import Action
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import named_of
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
+from tolk_mlir.passes.schedule.cpu.decoding import follow_storage
 from tolk_mlir.passes.schedule.cpu.register_tile import (
     NARROWEST_PANEL,
     RegisterTile,
@@ -22,6 +23,7 @@ from tolk_mlir.passes.schedule.cpu.register_tile import (
 )
 from tolk_mlir.passes.schedule.draft import digits
 from tolk_mlir.passes.schedule.outline import cost
+from tolk_mlir.passes.schedule.panels import panel_of
 
 WIDEST_PANEL = 512
 FEW_ROWS = 24
@@ -66,14 +68,18 @@ class _Product:
         if rows_need_copying(draft, self.op, tile.broadcast):
             draft.stage_copy(tile.broadcast)
 
-        streams = dense and few_rows and outline.size([*self.summed, column]) > self.budget
+        stored = panel_of(outline, self.op)
+        stored = stored if stored and stored.columns[0] == column else None
+        streams = dense and few_rows and not stored and outline.size([*self.summed, column]) > self.budget
         width = self._stream_panel() if streams else self._cut_sum()
         if inner in draft.blocks or not self._has_light_epilogue():
             self._stage_result()
         in_scratch = not draft.staged.keys().isdisjoint((self.op.result, tile.broadcast))
         most_rows = ROWS_IN_SCRATCH if in_scratch and inner not in draft.blocks else MOST_ROWS_IN_TASK
         self._share_out(width, most_rows, 1 if streams else TASKS_PER_CORE)
-        if not streams:
+        if stored:
+            follow_storage(draft, stored)
+        elif not streams:
             self._overlap()
 
     def _overlap(self) -> None:
