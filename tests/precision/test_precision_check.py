@@ -380,3 +380,11 @@ def test_a_pass_that_gives_its_ops_no_location_is_checked_all_the_same():
 
     error = refusal(product(), "host", "tolk-simplify", fault)
     assert fields(error) == [("layer0.up", "accumulate", "f32", "f64")]
+
+
+@pytest.mark.filterwarnings("ignore:.*gets a plain, slow schedule")
+def test_the_search_cannot_win_by_breaking_precision():
+    with settings.context(BEAM=1, PARALLEL=0, ALLOW_TF32=True):
+        rogue = tk.default_pipeline("sm_80").replace(CHECK, CHECK)
+        low = tk.compile(product(size=32), device="sim:sm_80", pipeline=rogue)
+    assert "precision" in str(low.reports) and "tf32" not in low.text("asm")

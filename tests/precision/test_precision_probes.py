@@ -10,9 +10,11 @@ from tolk_mlir import settings
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.driver.precision import check_step
 from tolk_mlir.passes.precision.manifest import load_manifest
+from tolk_mlir.targets.gpu import TENSOR_CORES
 
 DIGITS = {"e5m2": 3, "e4m3": 4, "bf16": 8, "f16": 11, "tf32": 11, "f32": 24, "f64": 53}
 INTEGERS = ["i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"]
+FP8 = ["e4m3", "e5m2"]
 PLAIN = {"cpu": "cpu.vector", "sim:sm_80": "nvvm.threads"}
 FMA = {"cpu": "cpu.fma_tile", "sim:sm_80": "nvvm.fma_tile"}
 CORES = {"sim:sm_80": "nvvm.mma_sync", "sim:sm_90a": "nvvm.wgmma"}
@@ -55,6 +57,7 @@ def cancelling(digits):
 def test_every_declared_point_is_probed():
     probed = {case[1:3] for case in (*FLOAT_PRODUCTS, *INTEGER_PRODUCTS)}
     probed |= {(f, point) for f in PLAIN.values() for point in ("f32", "f64", *INTEGERS, "bool", "move")}
+    probed |= {("nvvm.wgmma", point) for point in FP8}
     families = load_manifest().families
     assert probed == {(name, point) for name, family in families.items() for point in family.points}
 
@@ -166,3 +169,17 @@ def test_attention_rounds_its_weights_and_not_their_sum(device, family, point, f
     slack = 8 * 2.0 ** -DIGITS[total]
     assert abs(y[0, 0] - np.round(np.exp(-1) / unit) * unit) < slack
     assert abs(weights[0] - 1 - np.exp(-1)) < 2 * slack
+
+
+@pytest.mark.parametrize("factor", FP8)
+def test_an_fp8_core_keeps_the_digits_declared_and_has_to_be_asked_for(factor):
+    a, b = np.zeros((128, 128)), np.full((128, 64), 32)
+    a[:6, [0, 64, 127]] = cancelling(DIGITS["tf32"] - 1) / 32
+    text = product(factor, "f32", "f32")
+    with settings.context(TC_SELECT=list(TENSOR_CORES).index(f"wgmma_{factor}")):
+        (y,) = run(text, "sim:sm_90a", "nvvm.wgmma", factor, typed(a, factor), typed(b, factor))
+        unasked = tk.default_pipeline("sm_90a")
+    assert (y[:6] == 1).all()
+    unasked.replace("tile-check-precision", "tile-check-precision")
+    with pytest.raises(tk.precision.PipelineError, match="accumulate: required f32, observed tf32"):
+        tk.precision.check_plan(text, pipeline=unasked)

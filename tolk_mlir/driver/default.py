@@ -105,6 +105,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
             "tile-check-precision",
             target=name,
             allow_tf32=on_gpu and value(settings.ALLOW_TF32),
+            allow_short_sums=on_gpu and value(settings.TC_SELECT) >= 0,
             emulated=value(settings.EMULATED_DTYPES),
         ),
         Step(

@@ -91,7 +91,7 @@ class Lowered:
 
     @public_errors()
     def precision(self, pattern: str = "*") -> str:
-        """What each node whose name matches computes at, and in which kernel. The passes run again to tell."""
+        """What each node whose name matches computes at, and in which kernel. The passes run again."""
         from tolk_mlir.driver.precision import describe
 
         return Context().run(describe, self.module, self.settled_pipeline, pattern)

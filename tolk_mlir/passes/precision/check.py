@@ -33,6 +33,8 @@ from tolk_mlir.targets import get_target
 
 _FAMILIES = {"cpu": ("cpu.vector", "cpu.fma_tile"), "nvptx": ("nvvm.threads", "nvvm.fma_tile")}
 """By target family: that of plain arithmetic, and that of products without a tensor core."""
+_SHORT_SUM = "tf32"
+"""The widest precision that the sums of an fp8 core are sure to have."""
 
 
 class Mismatch(NamedTuple):
@@ -77,6 +79,8 @@ class CheckPrecisionPass(ModulePass):
 
     target: str = "host"
     allow_tf32: bool = False
+    allow_short_sums: bool = False
+    """Whether a product may run on a core that keeps fewer digits of its sum than f32 has."""
     emulated: tuple[str, ...] = ()
     manifests: tuple[str, ...] = ()
     """Files of declarations, each over those before it."""
@@ -160,6 +164,9 @@ class _Plan:
             demand, core = node.demand, observation.core
             if node in self._culprits:
                 observation.fields.update({("out[0]", seen): None for seen in self._culprits[node]})
+            if core and core.short_sums:
+                observation.fields.pop(("accumulate", core.total.value), None)
+                observation.fields["accumulate", _SHORT_SUM] = None
             required = self._covered(node, observation)
             if core:
                 family, point = "nvvm.wgmma" if core.warps > 1 else "nvvm.mma_sync", core.spelling
@@ -170,10 +177,12 @@ class _Plan:
             yield Checked(node, name, family, "move" if point == NONE else point, required, observation)
 
     def _covered(self, node: Node, observation: Observation) -> NodePipeline:
-        """What `node` requires, if it is on a core that ALLOW_TF32 covers or its type is emulated."""
+        """What `node` requires, if it is on a core that the policy covers, or its type is emulated."""
         required, changes = node.demand.pipeline, {}
         if self.policy.allow_tf32 and observation.core and observation.core.rounds_factors:
             changes = {"mma": "tf32*tf32"} if "mma" in required.fields else {"softmax": "tf32"}
+        if self.policy.allow_short_sums and observation.core and observation.core.short_sums:
+            changes["accumulate"] = _SHORT_SUM
         for step, value in observation.fields if self.policy.emulated else ():
             # An emulated product takes its factors in the type of its sum, so its weights are not rounded.
             steps = (step, "accumulate") if step == "softmax" else () if step[-1] == "]" else (step,)

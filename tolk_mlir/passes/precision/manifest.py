@@ -69,7 +69,7 @@ class Manifest:
             try:
                 for family, table in tomllib.loads(text).items():
                     self._add(family, table)
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 raise CauseAt(Phase.IMPORT, InvalidInput("manifest", f"in {name}: {error}")) from None
 
     def _add(self, name: str, table: Any) -> None:
@@ -143,7 +143,7 @@ def load_manifest(paths: Sequence[str] = (), shipped: bool = True) -> Manifest:
     files = []
     for path in (*[SHIPPED] * shipped, *map(Path, paths)):
         try:
-            files.append((str(path), path.read_text("utf-8")))
+            files.append((str(path), path.read_text("utf-8-sig")))
         except (OSError, ValueError) as error:
             raise CauseAt(Phase.IMPORT, InvalidInput("manifest", f"cannot read {path}: {error}")) from None
     return _parsed(tuple(files))

@@ -228,7 +228,7 @@ class Observer:
     def _multiply(self, node: Node, factors: Sequence[Held | None], rounding: str | None) -> None:
         fields = node.demand.pipeline.fields
         act, stored = fields["act"], fields["weight"].partition("->")[0]
-        # A decode is exact, so its last type says nothing of its values. Its own nodes are checked as any are.
+        # A decode is exact, so its last type says nothing of its values. Its own nodes are checked apart.
         inputs = node.demand.pipeline.inputs
         factors = [
             v if v and (v.unasked or f in PLAIN) else None for v, f in zip(factors, inputs, strict=True)
