@@ -283,6 +283,16 @@ def public_errors() -> Iterator[None]:
 
 
 @contextmanager
+def located(location: Location | None) -> Iterator[None]:
+    """Gives `location` to a refusal that has none."""
+    try:
+        yield
+    except CauseAt as error:
+        error.location = error.location or location
+        raise
+
+
+@contextmanager
 def tag(phase: Phase) -> Iterator[None]:
     """Marks an exception that carries no cause with its phase. The innermost tag wins."""
     try:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tolk_mlir.outcome import CauseAt, Phase, Unsupported
-from tolk_mlir.support.limits import LONGEST_INDEX, MOST_TERMS
+from tolk_mlir.support.limits import LONGEST_INDEX, MOST_NESTING, MOST_TERMS
 
 Monomial = tuple[str, ...]
 """A sorted product of atoms. An atom is a variable's name or a `Call`."""
@@ -26,6 +26,7 @@ class Call(str):
 
     kind: str
     args: tuple[Index, ...]
+    depth: int
 
     def __new__(cls, kind: str, args: tuple[Index, ...]) -> Call:
         if kind in ("floordiv", "mod"):
@@ -37,6 +38,10 @@ class Call(str):
             raise _too_large(f"be over {LONGEST_INDEX:,} characters long")
         self = super().__new__(cls, text)
         self.kind, self.args = kind, args
+        inner = (atom for arg in args for monomial, _ in arg.terms for atom in monomial)
+        self.depth = 1 + max((atom.depth for atom in inner if isinstance(atom, Call)), default=0)
+        if self.depth > MOST_NESTING:
+            raise _too_large(f"nest more than {MOST_NESTING} deep")
         return self
 
     def __getnewargs__(self) -> tuple[Any, ...]:
@@ -363,6 +368,13 @@ def _extreme(kind: str, left: Index, right: Index) -> Index:
     for high, low in ((left, right), (right, left)):
         if _plainly_nonnegative(high - low):
             return high if kind == "max" else low
+    # max(max(n - 1, 0) - 1, 0) is max(n - 2, 0), so slicing an array again and again nests nothing.
+    for one, other in ((left, right), (right, left)):
+        atom = (one - one.offset).atom
+        if isinstance(atom, Call) and atom.kind == kind:
+            for kept, dropped in (atom.args, atom.args[::-1]):
+                if _plainly_nonnegative((other - dropped - one.offset) * (1 if kind == "max" else -1)):
+                    return _extreme(kind, kept + one.offset, other)
     return Index.var(Call(kind, tuple(sorted((left, right), key=str))))
 
 

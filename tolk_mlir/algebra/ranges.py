@@ -116,7 +116,9 @@ class Ranges:
 
     def nonnegative(self, value: IndexLike) -> bool:
         """Whether `value >= 0` is proved. False means only that we found no proof."""
-        return self._prove(Index.of(value), depth=3)
+        value = Index.of(value)
+        # The search is cubic in the number of terms.
+        return self._prove(value, depth=3 if len(value.terms) <= 16 else 1)
 
     def inside(self, place: Index, extent: Index) -> bool:
         """Whether `0 <= place < extent` is proved, without taking a symbolic divisor to be positive."""

@@ -9,7 +9,8 @@ import base64
 import dataclasses
 from collections.abc import Mapping
 from enum import Enum
-from typing import Any
+from functools import cache
+from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy.typing as npt
 
@@ -39,6 +40,17 @@ def _encode(value: Any) -> Any:
     return value
 
 
+@cache
+def _hints(tag: str) -> dict[str, Any]:
+    return get_type_hints(_TYPES[tag])
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    if get_origin(hint) is tuple:
+        return isinstance(value, tuple) and all(_fits(item, get_args(hint)[0]) for item in value)
+    return isinstance(value, hint)
+
+
 def _decode(data: Any, **extra: Any) -> Any:
     if isinstance(data, list):
         return tuple(map(_decode, data))
@@ -50,7 +62,10 @@ def _decode(data: Any, **extra: Any) -> Any:
     if tag == "bytes":
         return base64.b64decode(content, validate=True)
     if isinstance(content, dict):
-        return _TYPES[tag](**{name: _decode(value) for name, value in content.items()}, **extra)
+        fields = {name: _decode(value) for name, value in content.items()}
+        if wrong := [name for name, value in fields.items() if not _fits(value, _hints(tag)[name])]:
+            raise ValueError(f"the {wrong[0]} of a {tag} has the wrong type")
+        return _TYPES[tag](**fields, **extra)
     return _TYPES[tag](content)
 
 
@@ -61,7 +76,7 @@ def program_to_json(program: Program) -> Any:
 def program_from_json(data: Any, constants: Mapping[str, npt.NDArray[Any]]) -> Program:
     try:
         program = _decode(data, constants=constants)
-    except (KeyError, TypeError, IndexError) as error:
+    except (LookupError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"not a program: {error!r}") from error
     if not isinstance(program, Program):
         raise ValueError("not a program")

@@ -108,7 +108,9 @@ class Tensor(NamedTuple):
         if len(self.shape) > MOST_RANK:
             return f"a tensor may have at most {MOST_RANK} dimensions, not {len(self.shape)}"
         if math.prod([extent.offset or 1 for extent in self.shape]) > MOST_ELEMENTS:
-            return f"{self} is too large: a tensor may have at most 2**{MOST_ELEMENTS.bit_length() - 1} elements"
+            return (
+                f"{self} is too large: a tensor may have at most 2**{MOST_ELEMENTS.bit_length() - 1} elements"
+            )
         return None
 
     def __str__(self) -> str:

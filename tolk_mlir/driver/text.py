@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from io import StringIO
+from io import BytesIO, StringIO, TextIOWrapper
 from pathlib import Path
 
 from xdsl.context import Context
@@ -32,6 +32,7 @@ from tolk_mlir.driver.weights import load_weights
 from tolk_mlir.outcome import CauseAt, InvalidInput, Location, Phase
 from tolk_mlir.passes import multiverse
 from tolk_mlir.support.limits import MOST_NESTING
+from tolk_mlir.support.location import printable
 
 # Each line is  "dialect": "module.under.tolk_mlir:Dialect".  Ours take the place of xDSL's of the same name.
 DIALECTS = {
@@ -95,7 +96,7 @@ def parse_module(text: str, name: str = "<text>", context: Context | None = None
         return ModuleOp([])
     parser = None
     try:
-        parser = _LocatingParser(context or new_context(), text, name)
+        parser = _LocatingParser(context or new_context(), text, printable(name))
         module = parser.parse_module()
         load_weights(module, Path(name).parent)
         return module
@@ -117,7 +118,7 @@ def parse_module(text: str, name: str = "<text>", context: Context | None = None
 
 def decode(content: bytes, name: str) -> str:
     try:
-        return content.decode("utf-8-sig")
+        return TextIOWrapper(BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         detail = f"{name} is not UTF-8 text (byte {error.start})"
         raise CauseAt(Phase.IMPORT, InvalidInput("file", detail)) from None

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from tolk_mlir.artifact.program import Program
 from tolk_mlir.lowering.codegen import emit_assembly, emit_object
 from tolk_mlir.lowering.cpu_legality import check_legal
-from tolk_mlir.lowering.program import assemble, kernel_texts, llvm_ir
+from tolk_mlir.lowering.program import assemble, compile_kernels, llvm_ir
 from tolk_mlir.lowering.support import support_object
 from tolk_mlir.targets.description import Target
 
@@ -25,4 +25,4 @@ def build_program(module: ModuleOp, target: Target) -> Program:
 
 def assembly(module: ModuleOp, target: Target) -> str:
     check_legal(module, target)
-    return "\n".join(emit_assembly(text, target) for text in kernel_texts(module, target).values())
+    return "\n".join(compile_kernels(module, target, partial(emit_assembly, target=target)).values())

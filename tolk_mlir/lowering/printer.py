@@ -20,6 +20,8 @@ from tolk_mlir.outcome import CauseAt, Phase, Unsupported
 KERNEL = "nvvm.kernel"
 """The unit attribute that makes a function a GPU entry point."""
 
+_MOST_BITS = 4096
+"""Of an integer, and lanes of a vector, whose mask may be held as one. LLVM is very slow on far more."""
 _FLOATS = {builtin.f16: "half", builtin.bf16: "bfloat", builtin.f32: "float", builtin.f64: "double"}
 _ORDERINGS = {number: name for name, number in llvm_extra.ORDERINGS.items()}
 _PREDICATES = {number: flag.value for number, flag in enumerate(llvm.ICmpPredicateFlag)}
@@ -87,9 +89,9 @@ class _Printer:
 
     def _spell(self, type_: Any) -> str:
         match type_:
-            case builtin.IntegerType():
+            case builtin.IntegerType() if type_.bitwidth <= _MOST_BITS:
                 return f"i{type_.bitwidth}"
-            case builtin.VectorType() if len(type_.shape) == 1:
+            case builtin.VectorType() if len(type_.shape) == 1 and type_.element_count() <= _MOST_BITS:
                 return f"<{type_.get_shape()[0]} x {self.type(type_.element_type)}>"
             case llvm.LLVMPointerType(addr_space=builtin.IntAttr() as space):
                 return f"ptr addrspace({space.data})"

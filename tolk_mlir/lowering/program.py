@@ -17,12 +17,15 @@ from tolk_mlir.artifact.program import ALIGNMENT, ROUND, Buffer, Kernel, Launch,
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.attributes import BufferType, IndexAttr, NamesAttr
 from tolk_mlir.dialects.functions import tensor_of
+from tolk_mlir.dialects.locations import location_of
+from tolk_mlir.lowering.foreign import OUR_OWN, compile_apart
 from tolk_mlir.lowering.printer import print_llvm
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
 from tolk_mlir.support.workers import map_in_processes
 from tolk_mlir.targets.description import Target
 
 A = TypeVar("A", bound=Attribute)
+R = TypeVar("R")
 
 TEXT_PER_PROCESS = 300_000
 """LLVM compiles about this many characters in the time that a worker process takes to start."""
@@ -31,14 +34,16 @@ TARGET = "kernel.target"
 """The module's attribute that names the target that it was lowered for."""
 
 
-def _invalid(detail: str) -> CauseAt:
-    return CauseAt(Phase.BACKEND_CODEGEN, InvalidInput("llvm", detail))
+def _invalid(detail: str, op: Operation | None = None) -> CauseAt:
+    return CauseAt(Phase.BACKEND_CODEGEN, InvalidInput("llvm", detail), op and location_of(op))
 
 
 def _attribute(function: llvm.FuncOp, name: str, kind: type[A]) -> A:
     attribute = function.attributes.get(f"kernel.{name}")
     if not isinstance(attribute, kind):
-        raise _invalid(f"@{function.sym_name.data} needs a kernel.{name} attribute of kind {kind.name}")
+        raise _invalid(
+            f"@{function.sym_name.data} needs a kernel.{name} attribute of kind {kind.name}", function
+        )
     return attribute
 
 
@@ -71,7 +76,11 @@ def llvm_ir(module: ModuleOp, target: Target) -> str:
     return f'target triple = "{target.triple}"\n{print_llvm(functions, symbols)}'
 
 
-def _compile_all(texts: Mapping[str, str], compile_text: Callable[[str], bytes]) -> dict[str, bytes]:
+def compile_kernels(module: ModuleOp, target: Target, compile_text: Callable[[str], R]) -> dict[str, R]:
+    """What `compile_text`, which must pickle, makes of each kernel's LLVM text."""
+    texts = kernel_texts(module, target)
+    if module not in OUR_OWN:
+        return compile_apart(module, texts, compile_text)
     processes = min(settings.PARALLEL.value, sum(map(len, texts.values())) // TEXT_PER_PROCESS)
     return dict(zip(texts, map_in_processes(compile_text, list(texts.values()), processes), strict=True))
 
@@ -82,8 +91,7 @@ def assemble(module: ModuleOp, target: Target, compile_text: Callable[[str], byt
     if len(plans) != 1:
         raise _invalid(f"a module needs exactly one kernel.program, not {len(plans)}")
     (plan,) = plans
-    symbols, texts = _symbols(module, target), kernel_texts(module, target)
-    codes = _compile_all(texts, compile_text)
+    symbols, codes = _symbols(module, target), compile_kernels(module, target, compile_text)
     buffers, constants, arena = _buffers(plan)
     numbers = {value: number for number, value in enumerate(buffers)}
     kernels: dict[str, tuple[int, Kernel]] = {}
@@ -92,8 +100,8 @@ def assemble(module: ModuleOp, target: Target, compile_text: Callable[[str], byt
         if not isinstance(op, kernel.LaunchOp):
             continue
         name, function = op.kernel.data, symbols.get(op.kernel.data)
-        if name not in texts or not isinstance(function, llvm.FuncOp):
-            raise _invalid(f"@{name} has not been lowered to a kernel of the llvm dialect")
+        if name not in codes or not isinstance(function, llvm.FuncOp):
+            raise _invalid(f"@{name} has not been lowered to a kernel of the llvm dialect", op)
         for operand in _written(op, function):
             if buffers[operand].storage is Storage.INPUT:
                 buffers[operand] = replace(buffers[operand], storage=Storage.UPDATED)
@@ -117,7 +125,7 @@ def assemble(module: ModuleOp, target: Target, compile_text: Callable[[str], byt
 def _written(launch: kernel.LaunchOp, function: llvm.FuncOp) -> list[SSAValue]:
     types = _attribute(function, "buffers", ArrayAttr).data
     if len(types) != len(launch.operands) or not all(isinstance(type_, BufferType) for type_ in types):
-        raise _invalid(f"@{launch.kernel.data} does not take {len(launch.operands)} buffers")
+        raise _invalid(f"@{launch.kernel.data} does not take {len(launch.operands)} buffers", launch)
     return [
         operand for operand, type_ in zip(launch.operands, types, strict=True) if type_.data.access != "in"
     ]
@@ -130,7 +138,7 @@ def _kernel(function: llvm.FuncOp, plan: kernel.ProgramOp, code: bytes) -> Kerne
     sizes = _attribute(function, "sizes", NamesAttr).data
     known = plan.symbols | {ROUND}
     if not (known.issuperset(sizes) and all(f is not None and f.variables <= known for f in figures)):
-        raise _invalid(f"@{function.sym_name.data} uses a size that is no symbol of the program")
+        raise _invalid(f"@{function.sym_name.data} uses a size that is no symbol of the program", function)
     return Kernel(
         symbol_name(function.sym_name.data), code, sizes, tasks, threads.offset, scratch, operations, traffic
     )
@@ -158,7 +166,7 @@ def _buffers(plan: kernel.ProgramOp) -> tuple[dict[SSAValue, Buffer], Mapping[st
             if offset is None:
                 offset, arena = arena, arena + _bytes(op.result)
             if offset.divisor % ALIGNMENT:
-                raise _invalid(f"the offset {offset} of a temporary is not a multiple of {ALIGNMENT}")
+                raise _invalid(f"the offset {offset} of a temporary is not a multiple of {ALIGNMENT}", op)
             buffers[op.result] = Buffer(
                 f"temporary.{len(buffers)}", *tensor_of(op.result), Storage.TEMPORARY, offset
             )

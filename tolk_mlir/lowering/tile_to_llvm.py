@@ -20,11 +20,14 @@ from xdsl.passes import ModulePass
 from tolk_mlir.algebra.index import Index, product
 from tolk_mlir.dialects import kernel, tile
 from tolk_mlir.dialects.attributes import IndexAttr, NamesAttr
+from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.dialects.named import buffer_of
 from tolk_mlir.lowering.backend import Backend
 from tolk_mlir.lowering.expansion import Expansion
+from tolk_mlir.lowering.foreign import OUR_OWN
 from tolk_mlir.lowering.program import TARGET
 from tolk_mlir.lowering.work import estimate_work
+from tolk_mlir.outcome import located
 from tolk_mlir.targets import get_target
 
 _BACKENDS = {
@@ -47,6 +50,8 @@ class TileToLLVMPass(ModulePass):
         functions = [function for function in op.ops if isinstance(function, tile.FuncOp)]
         if not functions and TARGET in op.attributes:
             return
+        if all(each.dialect_name() != "llvm" for each in op.ops):
+            OUR_OWN.add(op)
         launches: dict[str, list[kernel.LaunchOp]] = {function.sym_name.data: [] for function in functions}
         for program in op.ops:
             for launch in program.block.ops if isinstance(program, kernel.ProgramOp) else ():
@@ -59,7 +64,8 @@ class TileToLLVMPass(ModulePass):
             aligned = tuple(_is_aligned(argument, own) for argument in function.block.args)
             name = lowered.setdefault((aligned, _structure(function)), function.sym_name)
             if name is function.sym_name:
-                op.body.block.insert_op_before(self._lower(function, aligned, shared), function)
+                with located(location_of(function)):
+                    op.body.block.insert_op_before(self._lower(function, aligned, shared), function)
             for launch in own:
                 launch.kernel = name
             op.body.block.erase_op(function)

@@ -34,7 +34,7 @@ from tolk_mlir.dialects.attributes import Tensor, TensorType
 from tolk_mlir.dialects.syntax import SyntaxOp
 from tolk_mlir.outcome import Phase, Unsupported, raise_cause
 from tolk_mlir.support.limits import MOST_GRAPH_OPS
-from tolk_mlir.support.location import Location
+from tolk_mlir.support.location import Location, printable
 
 ACTIVE: ContextVar[Graph | None] = ContextVar("graph", default=None)
 _LIBRARIES = (f"{Path(__file__).parents[1]}/", f"{Path(np.__file__).parent}/", "<frozen ")
@@ -200,7 +200,7 @@ class Graph:
             stem, place = self._ops[op]
             if place not in places:
                 places[place] = FileLineColLoc(
-                    StringAttr(place.file), IntAttr(place.line), IntAttr(place.column)
+                    StringAttr(printable(place.file)), IntAttr(place.line), IntAttr(place.column)
                 )
             name = self.unique(stem, numbered=True)
             op.location = NameLoc(StringAttr(name), places[place])

@@ -20,6 +20,7 @@ import numpy.typing as npt
 from tolk_mlir.artifact.arguments import bind_symbols, check_dtypes
 from tolk_mlir.artifact.arguments import refuse as refuse
 from tolk_mlir.artifact.program import ROUND, Buffer, Program, Storage
+from tolk_mlir.outcome import DeviceMemoryExhausted
 from tolk_mlir.support.limits import MOST_ELEMENTS, MOST_ROUNDS
 
 CACHED_PLANS = 256
@@ -82,7 +83,10 @@ def dense(array: npt.NDArray[Any], buffer: Buffer) -> npt.NDArray[Any]:
     """`array` itself if it is dense and in native byte order; otherwise such a copy."""
     if array.flags.c_contiguous and array.dtype.isnative:
         return array
-    return np.array(array, buffer.dtype.numpy, order="C")
+    try:
+        return np.array(array, buffer.dtype.numpy, order="C")
+    except MemoryError:
+        raise DeviceMemoryExhausted("cpu", array.nbytes, None, f"a dense copy of {buffer.name}") from None
 
 
 def _plan(program: Program, inputs: Sequence[Buffer], input_shapes: Sequence[tuple[int, ...]]) -> Plan:

@@ -30,7 +30,7 @@ def hold_during_fork(lock: Any) -> None:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Holds forks back, and pauses the collector: IR is all cycles, and sweeping it meanwhile frees nothing."""
+    """Holds forks back, and pauses the collector: IR is all cycles, so sweeping it frees nothing."""
     me = threading.get_ident()
     if me in _inside:
         yield

@@ -10,9 +10,11 @@ MOST_ELEMENTS = 2**56
 MOST_GRAPH_OPS = 250_000
 MOST_NESTING = 64
 """Of regions, of an index expression in text, and of the containers that hold a function's arrays."""
-MOST_TERMS = 10_000
+MOST_TERMS = 1000
 """Of an index expression, multiplied out."""
 LONGEST_INDEX = 100_000
 """Characters in the text of one division, minimum or maximum of an index expression."""
+MOST_LLVM_SECONDS = 120
+"""Of processor time, for a kernel that is given as text at the llvm stage."""
 MOST_ROUNDS = 65_536
 """Of a repeated launch."""

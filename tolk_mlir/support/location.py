@@ -26,6 +26,11 @@ def raised_at(error: BaseException, file: str) -> Location | None:
     return Location(file, frames[-1].lineno or 1, (frames[-1].colno or 0) + 1) if frames else None
 
 
+def printable(path: str) -> str:
+    """A file's name need not be UTF-8, and IR text must be."""
+    return path.encode(errors="backslashreplace").decode()
+
+
 def diagnostic(kind: str, message: str, location: Location | None, source: str | None = None) -> str:
     """`file:line:col: kind: message`, then the line with a caret under the column.
 

@@ -22,7 +22,6 @@ from enum import Enum
 from typing import Any, Generic, NotRequired, TypedDict, TypeVar, Unpack
 
 from tolk_mlir.support import grammar
-
 from tolk_mlir.support.forks import hold_during_fork
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from tolk_mlir import settings
 from tolk_mlir.support.progress import progress
@@ -36,13 +36,13 @@ def _serve() -> None:
         reply = function(pickle.load(requests))
 
 
-def start_worker(new_session: bool = False) -> subprocess.Popen[bytes]:
+def start_worker(new_session: bool = False, stderr: IO[bytes] | None = None) -> subprocess.Popen[bytes]:
     """Its first request is a function and a snapshot of the settings. It applies that to each later one."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
+        stderr=stderr or subprocess.DEVNULL,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
         start_new_session=new_session,
     )

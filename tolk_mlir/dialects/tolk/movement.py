@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 
 from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, prop_def, var_operand_def
@@ -71,7 +73,18 @@ class ReshapeOp(ViewOp):
         if [extent for extent in before if extent != 1] == [extent for extent in after if extent != 1]:
             places = (place for place, extent in zip(position, after, strict=True) if extent != 1)
             return tuple(ZERO if extent == 1 else next(places) for extent in before)
-        return ranges.unravel(ranges.simplify(row_major(after, position)), before)
+        # Runs of axes that hold the same elements are taken apart from one another. A coordinate that a pad
+        # lets stray out of range then carries into no other.
+        ends = {size: end for end, size in enumerate(accumulate(after, operator.mul), 1)}
+        cuts = [(0, 0)]
+        for end, size in enumerate(accumulate(before[:-1], operator.mul), 1):
+            if size != 0 and cuts[-1][1] < ends.get(size, 0) < len(after):
+                cuts.append((end, ends[size]))
+        source: Position = ()
+        for (first, start), (last, stop) in pairwise([*cuts, (len(before), len(after))]):
+            offset = ranges.simplify(row_major(after[start:stop], position[start:stop]))
+            source += ranges.unravel(offset, before[first:last])
+        return source
 
     def verify_(self) -> None:
         super().verify_()

@@ -49,6 +49,8 @@ from tolk_mlir.frontends.numpy.objects import (
 )
 from tolk_mlir.frontends.numpy.recipe import Recipe
 from tolk_mlir.frontends.numpy.stand_ins import STAND_INS
+from tolk_mlir.ops.graph import refuse
+from tolk_mlir.support.limits import MOST_NESTING
 
 _CONSTRUCTORS = ("__init__", "__post_init__")
 
@@ -61,6 +63,7 @@ class Node:
     """How it was first reached, which is the same from one trace to the next."""
     label: str
     is_argument: bool
+    depth: int = 0
     edges: dict[Edge, Node] = field(default_factory=dict)
     parents: list[Node] = field(default_factory=list)
     pinned: bool = False
@@ -166,6 +169,7 @@ class Capture:
                 child = self._add(
                     item, variable, path, label, node.is_argument and in_tree and edge.kind != "part"
                 )
+                child.depth = node.depth + 1
             node.edges[edge] = self._shared[place] = child
             child.parents.append(node)
 
@@ -289,6 +293,8 @@ class Capture:
         item = node.item
         if node.stand_in is not ABSENT or not node.replaced:
             return item if node.stand_in is ABSENT else node.stand_in
+        if node.depth > MOST_NESTING:
+            refuse("limit", f"an array or a number lies in objects that nest more than {MOST_NESTING} deep")
         if isinstance(item, tuple) or parts_of(item):
             node.stand_in = remade(
                 item, [self.build(child) for edge, child in node.edges.items() if edge.key != "__class__"]

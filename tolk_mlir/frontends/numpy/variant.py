@@ -7,6 +7,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from tolk_mlir.ops.values import Value, default_dtype, is_weak, lift
 from tolk_mlir.outcome import TolkError
 from tolk_mlir.support import remarks
 from tolk_mlir.support.forks import compiling
+from tolk_mlir.support.limits import MOST_NESTING
 
 _DTYPES = {dtype.numpy for dtype in DType}
 Dynamic = Mapping[str, Mapping[int, str]]
@@ -206,9 +208,11 @@ class _Tracing:
                 raise error.__cause__ from None
             raise
 
-    def _python(self, item: Any) -> str:
+    def _python(self, item: Any, depth: int = 0) -> str:
         """The Python that makes a result."""
-        recipe = self.recipe
+        recipe, inner = self.recipe, partial(self._python, depth=depth + 1)
+        if depth > MOST_NESTING:
+            refuse("limit", f"a result may nest at most {MOST_NESTING} deep, and may not contain itself")
         if type(item) is Number:
             if self.has_arrays or not is_weak(item):
                 return item.variable
@@ -220,13 +224,13 @@ class _Tracing:
         if isinstance(item, np.ndarray):
             return f"{recipe.constant(item.copy())}.copy()"
         if isinstance(item, tuple | list):
-            items = "".join(f"{self._python(part)}, " for part in item)
+            items = "".join(f"{inner(part)}, " for part in item)
             if type(item) in (tuple, list):
                 return f"({items})" if type(item) is tuple else f"[{items}]"
             return f"{recipe.constant(remade_tuple)}({recipe.constant(type(item))}, [{items}])"
         if isinstance(item, dict) or is_record(item):
             fields = item if isinstance(item, dict) else attributes(item)
-            text = ", ".join(f"{recipe.constant(key)}: {self._python(part)}" for key, part in fields.items())
+            text = ", ".join(f"{recipe.constant(key)}: {inner(part)}" for key, part in fields.items())
             if type(item) is dict:
                 return f"{{{text}}}"
             if isinstance(item, dict):

@@ -39,7 +39,7 @@ def _emit_ptx(text: str, target: Target) -> bytes:
 
 def assembly(module: ModuleOp, target: Target) -> str:
     _require_instructions(module, target)
-    return "\n".join(emit_assembly(text, target) for text in program.kernel_texts(module, target).values())
+    return "\n".join(program.compile_kernels(module, target, partial(emit_assembly, target=target)).values())
 
 
 def _require_instructions(module: ModuleOp, target: Target) -> None:

@@ -18,7 +18,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
-from tolk_mlir.algebra.index import ONE, ZERO, Index, Monomial, Shape, maximum, minimum
+from tolk_mlir.algebra.index import ONE, ZERO, Index, Monomial, Shape, is_tangled, maximum, minimum
 from tolk_mlir.algebra.proofs import Prover
 from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.artifact.program import Requirement
@@ -47,6 +47,17 @@ def _extremes(place: Index, shape: Shape, ranges: Ranges) -> tuple[Index, Index]
         rise = stride if ranges.nonnegative(stride) else maximum(stride, 0)
         low, high = low + (stride - rise) * (extent - 1), high + rise * (extent - 1)
     return low, high
+
+
+def _divisors(value: Index) -> list[Index]:
+    return [call.args[1] for call in value.calls() if call.kind in ("floordiv", "mod")]
+
+
+def _formulas(op: Operation) -> Sequence[Index]:
+    """Its expressions in the result's coordinates."""
+    if isinstance(op, tolk.IotaOp):
+        return [op.value.data]
+    return op.position.data if isinstance(op, tolk.ReindexOp) else ()
 
 
 class _Guard(Editor):
@@ -107,8 +118,8 @@ class _Guard(Editor):
         known = (Index(terms, least) for terms, least in self._least.items())
         prover = Prover(_extents(shape), [extent - 1, *(fact for fact in known if fact.variables <= names)])
         # The bounds of a quotient or a remainder hold only for a positive divisor.
-        divisors = [call.args[1] - 1 for call in place.calls() if call.kind in ("floordiv", "mod")]
-        return all(map(prover.proves, (*divisors, place, extent - 1 - place)))
+        goals = (*(divisor - 1 for divisor in _divisors(place)), place, extent - 1 - place)
+        return not is_tangled([place]) and all(map(prover.proves, goals))
 
     def _refuse_overflow(self, op: tolk.ReindexOp) -> None:
         symbols = dict.fromkeys(self.function.symbols, ONE)
@@ -132,6 +143,10 @@ class _Guard(Editor):
             return
         shape = op.tensor.shape
         self._require(shape, "would have a negative dimension")
+        for value in (*shape, *op.sizes(), *_formulas(op)):
+            for divisor in (each for each in _divisors(value) if each.terms):
+                least = (_extremes(divisor, shape, self._ranges) or [ZERO])[0]
+                self._require([least], f"would divide by {divisor}, which is negative", shape)
         if isinstance(op, tolk.ReshapeOp) and shape != op.input_shape:
             surplus = tolk.tensor_of(op.input).size - op.tensor.size
             self._require((surplus, -surplus), "would change the number of elements")
