@@ -188,6 +188,9 @@ class _Plan:
             steps = (step, "accumulate") if step == "softmax" else () if step[-1] == "]" else (step,)
             if any(self._emulations.get(required.fields[each]) == value for each in steps):
                 changes[step] = value
+        if self.policy.emulated and "scores" in required.fields and "accumulate" in changes:
+            # An attention is widened whole, though a kernel that only finishes it has no op on the scores.
+            changes["scores"] = self._emulations.get(required.fields["scores"], required.fields["scores"])
         return required.replaced(changes) if changes else required
 
 
