@@ -223,3 +223,17 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(folder):
     with pytest.warns(RuntimeWarning, match="cannot be used") as warned:
         np.testing.assert_array_equal(tk.compile(ADD)(X), X)
     assert len(warned) == 1
+
+
+def test_the_digest_of_our_sources_is_remembered_only_while_they_stand(tmp_path, monkeypatch):
+    source, note = tmp_path / "a.py", tmp_path / "note"
+    source.write_text("x = 1")
+    first = identity._remembered_digest([str(source)], note)
+    with monkeypatch.context() as patch:
+        patch.delattr(identity, "_digest")
+        assert identity._remembered_digest([str(source)], note) == first
+    before = source.stat()
+    while source.stat().st_ctime_ns == before.st_ctime_ns:
+        source.write_text("x = 2")
+        os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert identity._remembered_digest([str(source)], note) != first

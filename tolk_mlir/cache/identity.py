@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import marshal
 import os
 import site
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
-from importlib.util import find_spec
+from importlib.util import cache_from_source, find_spec
 from pathlib import Path
 
 from xdsl.passes import ModulePass
 
 import tolk_mlir
+from tolk_mlir.support.files import replace_file
 
 _ROOT = os.path.dirname(tolk_mlir.__file__)
 _LIBRARIES = ("xdsl", "llvmlite", "numpy", "ml_dtypes")
@@ -57,12 +60,28 @@ def sources_are_current() -> bool:
         return False
 
 
+def _remembered_digest(files: list[str], note: Path) -> str:
+    """Reading our sources would be a third of a cache hit, so their digest is kept for as long as they stand."""
+    states = [(state.st_ino, state.st_size, state.st_ctime_ns) for state in map(os.stat, files)]
+    stamp = hashlib.sha256(marshal.dumps((files, states), 2)).hexdigest().encode()
+    with suppress(OSError):
+        content = note.read_bytes()
+        if content.startswith(stamp) and len(content) == 2 * len(stamp):
+            return content.removeprefix(stamp).decode(errors="replace")
+    digest = _digest(files)
+    with suppress(OSError):
+        if _unchanged(files):
+            replace_file(note, stamp + digest.encode())
+    return digest
+
+
 @cache
 def compiler_identity() -> str:
     # A library is known by when it was installed: asking for its version takes longer than a cache hit.
     origins = [spec.origin for spec in map(find_spec, _LIBRARIES) if spec and spec.origin]
     installed = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, origins)]
-    return f"{_digest(_our_files())} {installed} {sys.version}"
+    note = Path(cache_from_source(__file__)).with_name("sources.digest")
+    return f"{_remembered_digest(_our_files(), note)} {installed} {sys.version}"
 
 
 def _is_plain(value: object) -> bool:

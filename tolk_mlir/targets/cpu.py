@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import count
 from pathlib import Path
 
 from tolk_mlir.support.cores import usable_cores
@@ -46,9 +48,12 @@ BASELINES = {
 def _cache_sizes() -> dict[int, int]:
     """Bytes of data cache by level, as far as Linux tells them."""
     sizes = {}
-    for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
-        if size.with_name("type").read_text().strip() != "Instruction":
-            sizes[int(size.with_name("level").read_text())] = int(size.read_text().strip().rstrip("K")) << 10
+    with suppress(FileNotFoundError):
+        for number in count():
+            folder = Path(f"/sys/devices/system/cpu/cpu0/cache/index{number}")
+            kind, level, size = ((folder / name).read_bytes().strip() for name in ("type", "level", "size"))
+            if kind != b"Instruction":
+                sizes[int(level)] = int(size.rstrip(b"K")) << 10
     return sizes
 
 

@@ -366,7 +366,7 @@ class Capture:
                 if node.replaced or is_traced(new[key]):
                     yield Edge("item", key, f"{variable}[{self.recipe.constant(key)}]")
         else:
-            for name in sorted(self._attributes & attributes(new).keys()):
+            for name in sorted(attributes(new, self._attributes)):
                 yield Edge("attribute", name, f"{variable}.{name}")
 
 

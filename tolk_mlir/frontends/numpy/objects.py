@@ -6,6 +6,7 @@ import dataclasses
 import keyword
 import sys
 from collections import deque
+from collections.abc import Iterable
 from functools import partial
 from types import (
     FunctionType,
@@ -104,14 +105,15 @@ def remade_tuple(kind: Any, items: list[Any]) -> Any:
     return kind._make(items) if hasattr(kind, "_make") else kind(items)
 
 
-def attributes(item: Any) -> dict[str, Any]:
-    """What an instance itself holds, in its dict or in slots."""
+def attributes(item: Any, among: Iterable[str] | None = None) -> dict[str, Any]:
+    """What an instance itself holds, in its dict or in slots; only under the names `among`, if given."""
     slots = (
         n for kind in type(item).__mro__ for n, v in vars(kind).items() if type(v) is MemberDescriptorType
     )
     held = {name: getattr(item, name, ABSENT) for name in slots if is_users(type(item).__module__)}
     held |= getattr(item, "__dict__", {})
-    return {name: value for name, value in held.items() if value is not ABSENT and is_name(name)}
+    names = held if among is None else held.keys() & among
+    return {name: held[name] for name in names if held[name] is not ABSENT and is_name(name)}
 
 
 def fetch(owner: Any, edge: Edge) -> Any:
