@@ -77,7 +77,8 @@ def location_of(node: Node) -> Location:
 def module_of(node: Node) -> str:
     """The path of the innermost module, as in `layers.0.attention`."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    words = re.findall(r"\w+", [*stack.values()][-1][0] if stack else "", re.ASCII)
+    paths = [path for path, _ in (stack or {}).values() if "__import_" not in path]
+    words = re.findall(r"\w+", paths[-1] if paths else "", re.ASCII)
     return ".".join(word for word in words if word not in ("L", "G", "self", "_modules", "getattr"))
 
 

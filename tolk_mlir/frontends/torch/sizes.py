@@ -14,8 +14,6 @@ from typing import Any
 import sympy
 import torch
 from torch.utils._sympy import functions
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from tolk_mlir.algebra.index import ZERO, Index, maximum, minimum, product
 from tolk_mlir.ops.graph import Graph
@@ -29,20 +27,15 @@ def expression_of(number: Any) -> Any:
     return number.node.expr if isinstance(number, SYMBOLIC) else number
 
 
-class _Arithmetic(PythonReferenceAnalysis):
-    """Python's own, also for the constants of an expression."""
-
-    @staticmethod
-    def constant(number: Any, dtype: torch.dtype) -> Any:
-        return {torch.int64: int, torch.float64: float, torch.bool: bool}[dtype](number)
-
-
 def evaluate(expression: Any, numbers: Numbers) -> Any:
     if not isinstance(expression, sympy.Basic):
         return expression
     if expression in numbers:
         return numbers[expression]
-    return sympy_interp(_Arithmetic, numbers, expression)  # type: ignore[arg-type]
+    value = expression.xreplace(
+        {symbol: sympy.sympify(numbers[symbol]) for symbol in expression.free_symbols}
+    )
+    return bool(value) if value.is_Boolean else int(value) if expression.is_integer else float(value)
 
 
 class Sizes:

@@ -9,6 +9,7 @@ from typing import Any
 from tolk_mlir.algebra.index import Shape, product
 from tolk_mlir.dialects import tolk
 from tolk_mlir.frontends.torch.aten.registry import Lowering, Result, lowers
+from tolk_mlir.frontends.torch.aten.views import border_pad
 from tolk_mlir.ops import nn, spatial
 from tolk_mlir.ops.elementwise import rsqrt
 from tolk_mlir.ops.indexing import along_axis, updated
@@ -137,6 +138,14 @@ def _max_pool_backward(rank: int, out: Result, gradient: Value, x: Value, *optio
         for value in (lift(gradient, out.wide), options[-1], fit(0, out.wide, x.shape))
     )
     return reshape(updated(zeros, along_axis(positions.shape, positions, -1), gradient, "add"), x.shape)
+
+
+@lowers("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def _edge_pad_backward(out: Result, gradient: Value, x: Value, widths: Sequence[Any]) -> Value:
+    """As for a maximum, each element of the result came from one position of `x`."""
+    rank = len(widths) // 2
+    positions = border_pad("edge", spatial.flat_positions(x, rank), widths, gradient.shape)
+    return _max_pool_backward(rank, out, gradient, x, positions)
 
 
 def _average_pool(

@@ -122,7 +122,7 @@ def _fma(out: Result, x: Operand, y: Operand, z: Operand) -> Value:
     return _operator("add", out, _scaled(out, x, y), z)
 
 
-@lowers("div prims.div")
+@lowers("div true_divide prims.div")
 def _div(out: Result, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return _operator("floordiv", out, x, y)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.algebra.index import ONE, ZERO, Index, minimum
+from tolk_mlir.algebra.index import ONE, ZERO, Index, Shape, minimum
 from tolk_mlir.dialects import tolk
 from tolk_mlir.frontends.torch.aten.pointwise import as_type
 from tolk_mlir.frontends.torch.aten.registry import Result, axes_in, lowers, wrapped
@@ -208,12 +208,16 @@ def _constant_pad(out: Result, x: Value, widths: Sequence[Any], value: Operand =
     return spatial.placed(x, before, out.shape[x.ndim - len(before) :], as_type(value, out.dtype))
 
 
-def _border_pad(mode: str, out: Result, x: Value, widths: Sequence[Any]) -> Value:
+def border_pad(mode: str, x: Value, widths: Sequence[Any], shape: Shape) -> Value:
     """A negative width cuts that much off."""
     pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[::2], widths[1::2], strict=True))[::-1]
     cuts = [[-minimum(width, 0) for width in pair] for pair in pairs]
     grown = [(low + before, high + after) for (low, high), (before, after) in zip(cuts, pairs, strict=True)]
-    return strided_slice(movement.pad(x, grown, mode), [low for low, _ in cuts], out.shape, [1] * x.ndim)
+    return strided_slice(movement.pad(x, grown, mode), [low for low, _ in cuts], shape, [1] * x.ndim)
+
+
+def _border_pad(mode: str, out: Result, x: Value, widths: Sequence[Any]) -> Value:
+    return border_pad(mode, x, widths, out.shape)
 
 
 lowers("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(_border_pad, "reflect"))
