@@ -104,6 +104,17 @@ def test_joined_heads_are_stored_as_the_next_product_reads_them(device):
     assert [buffer.shape for buffer in temporaries(lowered)] == [(2, 70, 4, 8)]
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_a_depthwise_convolution_after_a_channel_shuffle_has_no_division(order, device):
+    def layer(x, w):
+        planes = x.transpose(np.argsort(order))
+        shuffled = planes.reshape(1, 2, 20, 9, 9).swapaxes(1, 2).reshape(1, 40, 9, 9)
+        return tk.nn.conv2d(shuffled, w, None, 1, 1, 1, 40).transpose(order)
+
+    lowered = check(layer, normal(1, 40, 9, 9).transpose(order).copy(), normal(40, 1, 3, 3), device=device)
+    assert "floordiv" not in lowered.text("kernel")
+
+
 def test_equal_kernels_are_written_once():
     lowered = check(lambda x, w: np.tanh(np.tanh(np.tanh(x @ w) @ w) @ w), *arrays((64, 64), (64, 64)))
     assert (len(lowered.program.launches), len(lowered.kernels)) == (3, 1)

@@ -26,6 +26,7 @@ ROWS_AT_ONCE = 8
 """Of a column reduction: as many streams as the prefetcher follows well."""
 PREFETCH_BYTES = 6 << 10
 WIDEST_TRANSPOSE = 16
+REUSES = 32
 
 
 def plan_streams(draft: CpuDraft) -> None:
@@ -40,7 +41,7 @@ def plan_streams(draft: CpuDraft) -> None:
             _plan_fold(draft, loop)
     for op in outline.reductions if not outline.loops else ():
         _block_reduction(draft, op, vectors)
-    _share_out(draft)
+    _share_out(draft, _pack_small_operands(draft, vectors))
     _prefetch_rows(draft, vectors)
 
 
@@ -144,14 +145,33 @@ def _block_reduction(draft: CpuDraft, op: Reduction, vectors: list[str]) -> None
             steps *= tiles
 
 
-def _share_out(draft: CpuDraft) -> None:
+def _pack_small_operands(draft: CpuDraft, vectors: list[str]) -> int:
+    """Pack what would be gathered over and over, as the filters of a depthwise convolution with channels
+    last.
+
+    Returns the points that a task needs to repay that.
+    """
+    outline, least = draft.outline, 0
+    most = max((outline.size(access.axes) for access in outline.accesses), default=0)
+    for load in outline.accesses if not outline.loops else ():
+        axis, size = next((axis for axis in vectors if axis in load.axes), None), outline.size(load.axes)
+        if not isinstance(load.op, kernel.LoadOp) or axis is None or load.stride(axis) in (0, 1, -1, None):
+            continue
+        fixed = outline.extent(load.axes).is_constant
+        if fixed and size * load.dtype.itemsize <= draft.target.l1_bytes and size * REUSES <= most:
+            draft.staged[load.op.result] = {}
+            least = max(least, size * REUSES)
+    return least
+
+
+def _share_out(draft: CpuDraft, least: int) -> None:
     """Leave the innermost axes whole until they make a task, and share out the others."""
     outline = draft.outline
     axes = [*(axis for axis in outline.independent if axis not in draft.order), *draft.order]
     points = max((outline.size(outline.axes(op).difference(axes)) for op in outline.ops), default=1)
     # A staged row is read back at once, while it is in L1.
     staged_row = any(not isinstance(value.owner, Reduction) for value in draft.staged)
-    task = TASK_POINTS // 16 if staged_row else TASK_POINTS
+    task = max(least, TASK_POINTS // 16 if staged_row and not least else TASK_POINTS)
     for place, axis in reversed(list(enumerate(axes))):
         size = draft.size(axis)
         if axis in draft.blocks or not outline.extents[axis].is_constant or points * size > 2 * task:
@@ -169,7 +189,9 @@ def _prefetch_rows(draft: CpuDraft, vectors: list[str]) -> None:
     ]
     if not (stores and outline.reductions and outline.independent and draft.leaves_cache) or outline.loops:
         return
-    value = next(iter(draft.staged), stores[0].value)
+    value = next(
+        (each for each in draft.staged if not isinstance(each.owner, kernel.LoadOp)), stores[0].value
+    )
     axes, row = named_of(value).axes, outline.independent[-1]
     row_bytes = outline.size(axes.difference(outline.independent)) * named_of(value).dtype.itemsize
     if row not in vectors and row in axes and CACHE_LINE <= row_bytes <= draft.target.l2_bytes // 8:
