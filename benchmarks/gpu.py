@@ -32,7 +32,8 @@ from tolk_mlir.runtime import get_device
 from tolk_mlir.support.cores import usable_cores
 
 TURNS = 7
-TURN_SECONDS = 0.01
+TURN_SECONDS = 0.005
+MOST_REPEATS = 200
 TOLERANCES = {"float8_e4m3fn": 8e-3, "bfloat16": 8e-3, "float16": 1e-3, "float32": 2e-5, "float64": 1e-12}
 """Of the norm of the error over that of the result."""
 SDPA = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -56,28 +57,33 @@ def torch_form(row):
 def captured(call):
     """A function that gives the GPU's seconds for one `call`, and what the call returns."""
     results = call()
-    repeats = max(1, min(200, int(TURN_SECONDS / _elapsed(call))))
+    once = _timer(call, 1)()
+    return _timer(call, max(1, min(MOST_REPEATS, int(TURN_SECONDS / once)))), results
+
+
+def _timer(call, repeats):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(repeats):
             call()
-    graph.replay()
-    return lambda: _elapsed(graph.replay) / repeats, results
+
+    def seconds():
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # The first replay keeps the GPU busy while the host launches the second.
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000 / repeats
+
+    return seconds
 
 
 def rested(timer):
     """Tensor cores at full tilt reach the power limit, and the next runner would get a lower clock."""
-    time.sleep(2 * TURN_SECONDS)
+    time.sleep(4 * TURN_SECONDS)
     return timer()
-
-
-def _elapsed(call):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
 
 
 def runners(entry, inputs):

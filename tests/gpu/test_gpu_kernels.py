@@ -8,6 +8,7 @@ from gpu_cases import BF16, CORE_PRODUCTS, GENERAL, PLAIN_PRODUCTS, Case, causal
 from helpers import check, normal
 from random_cases import random_case
 
+import tolk_mlir as tk
 from tolk_mlir import settings
 
 
@@ -27,9 +28,17 @@ def test_kernels_on_tensor_cores(name, any_gpu):
     assert any(b"mma" in kernel.code for kernel in lowered.kernels)
 
 
-@pytest.mark.parametrize("turned", [False, True])
-def test_tf32(turned, gpu):
-    case = Case((lambda x, w: x @ w.T) if turned else matmul, [(70, 72), (72, 72)])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(matmul, [(70, 72), (72, 72)]),
+        Case(lambda x, w: x @ w.T, [(70, 72), (72, 72)]),
+        Case(causal, [(1, 2, 150, 64)] * 3),
+        Case(lambda q, k, v: causal(q, k.swapaxes(-1, -2), v), [(1, 70, 40), (1, 40, 72), (1, 72, 128)]),
+    ],
+    ids=["product", "turned", "attention", "turned keys"],
+)
+def test_tf32(case, gpu):
     with settings.context(ALLOW_TF32=True):
         assert b"tf32" in run(case, gpu).kernels[0].code
 
@@ -75,3 +84,35 @@ def test_a_long_scatter_goes_into_copies_in_parallel(gpu):
     assert re.search(r"f32\[7\d, 40\]", lowered.text("kernel"))
     with pytest.raises(IndexError):
         lowered(arrays[0], bins + 9, arrays[2])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(causal, [(1, 1, 40, 512)] * 3, BF16),
+        Case(causal, [(1, 1, 40, 24)] * 3, BF16, {name: {3: "head"} for name in "qkv"}),
+        Case(causal, [(1, 1, 40, 256)] * 3, np.float64),
+        Case(
+            lambda s, v: tk.nn.softmax(s.astype(np.float32), -1).astype(BF16) @ v,
+            [(70, 200), (200, 64)],
+            BF16,
+        ),
+        Case(matmul, [(64, 0), (0, 64)], BF16),
+        Case(matmul, [(0, 64), (64, 64)], BF16, {"x": {0: "n"}}),
+    ],
+    ids=["large head", "symbolic head", "doubles", "given scores", "no sum", "no rows"],
+)
+def test_what_the_special_schedules_do_not_expect(case, any_gpu):
+    run(case, any_gpu)
+
+
+@pytest.mark.gpu
+def test_offsets_beyond_32_bits(cuda):
+    x = np.zeros((2**20 + 128, 4096), np.int8)
+    x[-1] = np.arange(4096) % 5
+    w = np.ones((64, 4096), np.int8)
+    both = tk.jit(lambda x, w: (x.max(0), x.sum(1), np.matmul(x, w.T, dtype=np.int32)), device=cuda)
+    tops, sums, products = both(x, w)
+    np.testing.assert_array_equal(tops, x[-1])
+    np.testing.assert_array_equal(sums, products[:, 63])
+    assert (np.flatnonzero(sums).tolist(), sums[-1]) == ([len(x) - 1], x[-1].sum())

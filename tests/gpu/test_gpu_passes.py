@@ -32,7 +32,7 @@ def rescheduled(case, schedule, device="sim:sm_80"):
         (PLAIN_PRODUCTS["f32"], {}, "ALLOW_TF32 is off"),
         (PLAIN_PRODUCTS["f64"], {}, "multiplies f64 into f64"),
         (GENERAL["matrix vector"], {}, "no product of two matrices"),
-        (PLAIN_PRODUCTS["f32 attention"], {}, "only 16-bit weights"),
+        (PLAIN_PRODUCTS["f32 attention"], {}, "ALLOW_TF32 is off"),
     ],
 )
 def test_a_contraction_without_a_tensor_core_says_why(case, chosen, reason):
@@ -135,7 +135,6 @@ def test_limits(case, schedule, resource, requested, limit):
     [
         ("mma(wgmma_bf16)", Unsupported, "sm_80 has no tensor core wgmma_bf16"),
         ("tile(i, lane 32) tile(j, vector 2) mma(mma_bf16)", Unsupported, "one dimension of rows"),
-        ("mma(mma_s8)", Unsupported, "other types"),
         ("pipeline(99)", IllegalSchedule, "at most 8 blocks"),
         ("alternate()", IllegalSchedule, "two warpgroups"),
     ],
@@ -152,6 +151,13 @@ def test_the_copy_engine_is_refused_where_there_is_none():
     with pytest.raises(InvalidProgram, match="sm_80 has no nvvm"):
         tk.compile(parse_module(text), device="sim:sm_80")
     check(text, *case.arrays(), device="sim:sm_90a", against=run(case).module)
+
+
+def test_a_fill_by_threads_keeps_the_barrier_that_it_shares_with_a_pipelined_one():
+    case = Case(lambda x, w: matmul(x.astype(np.float16), w), [(64, 256), (256, 64)], np.int8)
+    lowered = check(case.function, case.arrays()[0], normal(256, 64, dtype=np.float16), device="sim:sm_80:1")
+    assert b"cp.async" in lowered.kernels[-1].code
+    assert b"st.shared" in lowered.kernels[-1].code
 
 
 def test_what_is_no_box_goes_by_cp_async():

@@ -26,7 +26,7 @@ from tolk_mlir.lowering.expansion import Expansion
 from tolk_mlir.lowering.memory import Access
 from tolk_mlir.lowering.nvptx.fragments import with_layouts
 from tolk_mlir.lowering.nvptx.instructions import emit
-from tolk_mlir.lowering.nvptx.matrices import SharedMatrix
+from tolk_mlir.lowering.nvptx.matrices import MatrixAccess, SharedMatrix
 from tolk_mlir.lowering.tiles import Dimensions, Tile
 from tolk_mlir.lowering.types import F32, I32
 from tolk_mlir.targets.gpu import FRAGMENT_COLUMNS, FRAGMENT_ROWS, GpuTarget, TensorCore
@@ -107,6 +107,10 @@ class _Product:
         self._require(large == [{self.m, self.k}, {self.k, self.n}, {self.m, self.n}], "three matrices")
         self.steps, rest = divmod(layout_size(layouts[self.k]), core.depth)
         self._require(not rest, f"a multiple of {core.depth} to sum over")
+        computed = not (isinstance(self.left.owner, tile.LoadOp) and is_deferred(self.left.owner))
+        self.paired = core.rounds_factors and computed
+        """Whether a lane takes two neighbours along the sum, as an accumulator holds them, and not two
+        that lie 4 apart. Any order will do if both factors have it."""
         self.first = dict.fromkeys(layouts, 0)
         """A register's number along the dimensions of size 1."""
         leader = backend.warp // core.warps * core.warps
@@ -231,7 +235,7 @@ class _Product:
         return ("m" if kept == self.m else "n") if transposed else "k", descriptor
 
     def _fragments(self, factor: SSAValue, kept: str) -> Fragments:
-        shared = self._shared(factor)
+        shared = None if self.paired else self._shared(factor)
         words = self._from_matrix(*shared, kept) if shared else self._from_registers(factor, kept)
         if not self.core.rounds_factors:
             return words
@@ -259,15 +263,23 @@ class _Product:
         return lambda block, step: squares(block - block % 2, step)[2 * (block % 2) :][:2]
 
     def _from_registers(self, factor: SSAValue, kept: str) -> Fragments:
-        load, lanes = factor.owner, 4 // self.core.factor.itemsize
-        summed = (Digit(Level.REGISTER, 2 * self.steps), Digit(Level.LANE, 4), Digit(Level.VECTOR, lanes))
+        load, lanes = factor.owner, 2 if self.paired else 4 // self.core.factor.itemsize
+        count = self.steps * self.core.depth // (4 * lanes)
+        summed = (
+            *[Digit(Level.REGISTER, count)] * (count > 1),
+            Digit(Level.LANE, 4),
+            Digit(Level.VECTOR, lanes),
+        )
         if isinstance(load, tile.LoadOp) and is_deferred(load):
             layouts = {self.k: summed, self.n: (*self.layouts[self.n][:-2], FRAGMENT_ROWS[-1])}
             placement = with_layouts(self.backend, self.expansion.placement(load), layouts)
-            pointer, merge = self.expansion.pointers[load.buffer], self.expansion.merge_accesses
-            held = Access(
-                self.backend, placement, pointer, load.offset.data, load.condition.data, merge=merge
-            ).load()
+            place = load.offset.data, load.condition.data
+            if isinstance(load.buffer.owner, staging.MatrixBase):
+                matrix = self.backend.transfers.matrix(load.buffer)
+                held = MatrixAccess(self.backend, placement, matrix, load.buffer, *place).load()
+            else:
+                pointer, merge = self.expansion.pointers[load.buffer], self.expansion.merge_accesses
+                held = Access(self.backend, placement, pointer, *place, merge=merge).load()
         else:
             self._require(kept == self.m, "its right factor to be a load")
             self._require(
@@ -276,6 +288,8 @@ class _Product:
             held = self.expansion.tiles[factor]
 
         def word(row: int, column: int) -> Value:
+            if self.paired:
+                return self.b.extract(held[{**self.first, kept: row, self.k: column // 2}], column % 2)
             return self.b.bitcast(self.b.splat(held[{**self.first, kept: row, self.k: column}], lanes), I32)
 
         def words(block: int, step: int) -> list[Value]:

@@ -102,6 +102,12 @@ def _writes_matrix(op: Operation) -> bool:
     return isinstance(op, tile.StoreOp) and isinstance(op.buffer.owner, staging.MatrixOp)
 
 
+def _writes_scratch(op: Operation) -> bool:
+    if isinstance(op, staging.CopyOp):
+        return not any(isinstance(loop.parent_op(), staging.ProducerOp) for loop in (op, *_loops_around(op)))
+    return isinstance(op, tile.StoreOp) and buffer_of(op.buffer).access == "scratch"
+
+
 def _fill_of(function: tile.FuncOp, store: Operation) -> _Fill | None:
     assert isinstance(store, tile.StoreOp)
     load, layouts = store.value.owner, function.layouts
@@ -159,8 +165,11 @@ def _drop_idle_barriers(function: tile.FuncOp, between: type[Operation] | None =
     for op in [op for op in function.body.walk() if isinstance(op, tile.BarrierOp)]:
         rest = (other for other in _following(op) if type(other) is not between)
         if isinstance(partner := next(rest, None), tile.BarrierOp):
+            # Neighbouring fills share a barrier, so one that stays may need either of the two.
+            assert op.parent is not None
+            if not any(map(_writes_scratch, op.parent.walk())):
+                Rewriter.erase_op(partner)
             Rewriter.erase_op(op)
-            Rewriter.erase_op(partner)
 
 
 def _overlap(function: tile.FuncOp, fills: list[_Fill], depth: int) -> None:

@@ -11,6 +11,7 @@ import math
 from typing import TYPE_CHECKING
 
 from tolk_mlir.algebra.actions import Action
+from tolk_mlir.algebra.layout import WARP_LANES
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import named_of
 from tolk_mlir.passes.schedule.draft import Draft, round_up
@@ -84,14 +85,18 @@ class _Attention:
         for op in scoring:
             for value in (op.left, op.right):
                 kept = i if i in named_of(value).axes else self.j
-                self.factors.append(Factor(outline, value, kept, op.axes.data[0], transposes=True))
+                self.factors.append(
+                    Factor(outline, value, kept, op.axes.data[0], transposes=self.itemsize != 4)
+                )
 
     def schedule(self, options: SchedulePass) -> bool:
         draft, core = self.draft, None
         if any(named_of(op.left).dtype is not named_of(self.product.right).dtype for op in self.scoring):
             decline(self.product, "its scores and its values differ in dtype")
-        elif self.itemsize != 2:
-            decline(self.product, "only 16-bit weights can stay in registers between two of them")
+        elif max(self._sizes(1).values()) * self.itemsize > 2 * _LARGEST_HEAD:
+            decline(self.product, "its heads are too large for their dtype")
+        elif self.itemsize == 1:
+            decline(self.product, "8-bit weights cannot stay in registers between two of them")
         else:
             core = pick_core(self.outline, self.product, (self.i, self.e, self.j), self.target, options)
         if core is not None and options.tensor_cores == 1:
@@ -133,7 +138,7 @@ class _Attention:
     def _with_core(self, core: TensorCore) -> None:
         draft, target, sizes = self.draft, self.target, self._sizes(core.depth)
         engine = target.copy_engine and core.warps > 1 and all(factor.boxed for factor in self.factors)
-        head = max(sizes.values())
+        head = max(sizes.values()) * self.itemsize // 2
         if engine:
             enough = self.outline.size(self.outline.independent) >= 96 * target.cores
             warp_count = 8 if self.rows > 64 and enough else 4
@@ -145,6 +150,7 @@ class _Attention:
             tall = (
                 core.warps == 1
                 and head <= 64
+                and self.itemsize == 2
                 and self.rows > 64
                 and all(f.asynchronous for f in self.factors)
             )
@@ -166,19 +172,29 @@ class _Attention:
         draft, sizes = self.draft, self._sizes(32)
         total = self.product.named.dtype.itemsize
         head = max(sizes.values()) * total
-        rows = min(max(power_above(self.rows), 16), 64 if head <= 512 else 16)
-        sizes.update({self.i: rows, self.j: 32})
-        if self._bytes(sizes, 1) + 2 * rows * sizes[self.j] * total > self.target.workgroup_memory:
+        tall = (
+            head <= 512
+            and self.rows > 32
+            and self.outline.size(self.outline.independent) >= 96 * self.target.cores
+        )
+        rows, warp_count, across = (64, 8, 16) if tall else (16, 4, 16)
+        sizes.update({self.i: rows, self.j: 64 if head <= 256 else 32})
+        spare = self.target.workgroup_memory - rows * (sizes[self.j] + 8) * total
+        if self._bytes(sizes, 1) > spare:
             return False
-        width = 16 // total
-        draft.tiles.update(dict.fromkeys(sizes, layout(registers(width))))
-        draft.tiles[self.i] = layout(registers(rows // 16), warps(4), lanes(4, 8))
-        draft.tiles[self.e] = layout(registers(sizes[self.e] // 8 // width), lanes(8), vector(width))
-        keys = {self.j: layout(registers(sizes[self.j] // 8), lanes(8))}
-        top = next(op for op in self.outline.reductions if isinstance(op, kernel.ReduceOp))
+        width, down = math.gcd(16 // total, sizes[self.e] // across), WARP_LANES // across
+        draft.tiles.update(dict.fromkeys(sizes, layout(registers(16))))
+        draft.tiles[self.i] = layout(
+            registers(rows // warp_count // down), warps(warp_count), lanes(down, across)
+        )
+        draft.tiles[self.e] = layout(
+            registers(sizes[self.e] // across // width), lanes(across), vector(width)
+        )
+        keys = {self.j: layout(registers(sizes[self.j] // across), lanes(across))}
         weights = self.product.left
         while isinstance(weights.owner, kernel.ApplyOp) and weights.owner.operator.data == "cast":
             weights = weights.owner.operands[0]
-        draft.staged.update({top.input: keys, weights: keys})
-        self._stage(sizes, 4, 2 if self._bytes(sizes, 2) <= 64 << 10 else 1)
+        along_keys = [op.result for op in self.outline.reductions if isinstance(op, kernel.ReduceOp)]
+        draft.staged.update(dict.fromkeys([*along_keys, weights], keys))
+        self._stage(sizes, warp_count, 2 if self._bytes(sizes, 2) <= min(spare, 96 << 10) else 1)
         return True
