@@ -1,4 +1,4 @@
-"""llama.cpp's own benchmark, on a GGUF made from the checkpoint. It decodes random tokens, so only its speed counts."""
+"""llama.cpp on a GGUF made from the checkpoint. It decodes random tokens, so only its speed counts."""
 
 import json
 import subprocess

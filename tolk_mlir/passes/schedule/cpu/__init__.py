@@ -10,7 +10,7 @@ from tolk_mlir.dialects import kernel
 from tolk_mlir.passes.schedule.choose import SchedulePass
 from tolk_mlir.passes.schedule.cpu.attention import plan_attention
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
-from tolk_mlir.passes.schedule.cpu.decoding import plan_few_rows
+from tolk_mlir.passes.schedule.cpu.decoding import plan_few_rows, prefetch_short_rows
 from tolk_mlir.passes.schedule.cpu.product import plan_product
 from tolk_mlir.passes.schedule.cpu.streams import plan_streams
 from tolk_mlir.passes.schedule.outline import Outline
@@ -32,5 +32,6 @@ def choose(outline: Outline, target: Target, options: SchedulePass) -> tuple[Act
         plan_product(draft, only)
     elif not plan_attention(draft):
         plan_streams(draft)
+        prefetch_short_rows(draft)
     draft.finish()
     return draft.actions()

@@ -7,8 +7,9 @@ rows' sums. With many, the ordinary product applies, and its copy into scratch d
 from __future__ import annotations
 
 from tolk_mlir.algebra.actions import Action
+from tolk_mlir.dialects import kernel
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
-from tolk_mlir.passes.schedule.draft import digits
+from tolk_mlir.passes.schedule.draft import digits, round_up
 from tolk_mlir.passes.schedule.panels import Panel, panels_of
 
 PREFETCH_BYTES = 4096
@@ -38,6 +39,22 @@ def plan_few_rows(draft: CpuDraft) -> bool:
     stored = outline.reductions[-1].named.axes
     draft.parallel = outline.in_order(stored - {*rows, *first.columns})
     return True
+
+
+def prefetch_short_rows(draft: CpuDraft) -> None:
+    """Dot products with a few short rows at once make streams that end before the hardware has found them."""
+    outline = draft.outline
+    for op in outline.reductions if not outline.loops else ():
+        if not isinstance(op, kernel.ContractOp) or len(op.axes.data) != 1:
+            continue
+        for load in (load for factor in op.operands for load in outline.loads_under(factor)):
+            length, value = draft.size(op.axes.data[0]), load.op.results[0]
+            rows = [axis for axis in load.axes if load.stride(axis) == length and draft.tile(axis) > 1]
+            narrow = load.dtype.itemsize < op.named.dtype.itemsize and load.axes == outline.axes(op)
+            row_bytes = length * load.dtype.itemsize
+            if narrow and rows and load.stride(op.axes.data[0]) == 1 and row_bytes <= PREFETCH_BYTES:
+                ahead = round_up(-(-PREFETCH_BYTES // row_bytes), draft.tile(min(rows)))
+                draft.others.append(Action.of("prefetch", outline.name(value), min(rows), ahead))
 
 
 def follow_storage(draft: CpuDraft, panel: Panel) -> None:
