@@ -62,4 +62,4 @@ def compile_apart(
                         raise code
         finally:
             worker.kill()
-    return codes  # type: ignore[return-value]
+    return codes

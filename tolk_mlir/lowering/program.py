@@ -35,7 +35,7 @@ TARGET = "kernel.target"
 
 
 def _invalid(detail: str, op: Operation | None = None) -> CauseAt:
-    return CauseAt(Phase.BACKEND_CODEGEN, InvalidInput("llvm", detail), op and location_of(op))
+    return CauseAt(Phase.BACKEND_CODEGEN, InvalidInput("llvm", detail), location_of(op) if op else None)
 
 
 def _attribute(function: llvm.FuncOp, name: str, kind: type[A]) -> A:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-LONGEST_WAIT = 10.0
+LONGEST_WAIT = 30.0
 """Seconds. By then a compile has made its imports, and a traced function may be waiting for this fork."""
 
 _gate = threading.Condition()

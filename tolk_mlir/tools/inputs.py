@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Mapping, Sequence
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def load_arrays(assignments: Sequence[str]) -> dict[str, Array]:
         try:
             with open(path, "rb") as stream:
                 array = np.lib.format.read_array(stream, allow_pickle=False)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, MemoryError, TokenError) as error:
             raise refuse(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
         # NumPy saves bfloat16 as two opaque bytes.
         arrays[name] = array.view(DType.BF16.numpy) if array.dtype == "V2" else array

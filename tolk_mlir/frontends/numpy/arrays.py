@@ -217,7 +217,7 @@ class Arrays:
     def check_overlaps(self, written: set[int]) -> list[tuple[list[int], Group]]:
         """Have later calls overlap as this one does, and return how that is."""
         numbers = [n for n, item in enumerate(self.items) if type(item) is np.ndarray]
-        marked, recipe = frozenset(numbers.index(n) for n in written if n in numbers), self.trace.recipe
+        marked, recipe = frozenset(at for at, n in enumerate(numbers) if n in written), self.trace.recipe
         for first, second in combinations(sorted(set(range(len(self.items))) - set(numbers)), 2):
             if first in written or second in written:
                 if self.items[first] is self.items[second]:

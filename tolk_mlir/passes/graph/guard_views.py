@@ -89,7 +89,9 @@ class _Guard(Editor):
     def _require(self, values: Iterable[Index], problem: str, unless_empty: Shape = ()) -> None:
         op = self.cursor
         for value in values:
-            if self._holds(value):
+            if self._holds(value) or any(
+                self._holds(value - size + 1) for size in unless_empty if size.terms
+            ):
                 continue
             value = reduce(maximum, (-size for size in unless_empty if not self._holds(size - 1)), value)
             if self._holds(value):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 
-from tolk_mlir.algebra.index import Call, Index
+from tolk_mlir.algebra.index import ZERO, Call, Index
 from tolk_mlir.artifact.program import Program, Storage
 
 
@@ -18,7 +18,9 @@ def positions_of(program: Program) -> dict[int, str]:
     found: dict[str, int] = {}
     sizes: list[Index] = [program.arena, *(launch.repeat for launch in program.launches)]
     for number, buffer in enumerate(program.buffers):
-        name = buffer.shape[0].atom if buffer.storage is Storage.INPUT and buffer.shape[1:] == (0,) else None
+        name = (
+            buffer.shape[0].atom if buffer.storage is Storage.INPUT and buffer.shape[1:] == (ZERO,) else None
+        )
         if name is None or isinstance(name, Call) or found.setdefault(name, number) != number:
             sizes += (*buffer.shape, *filter(None, [buffer.offset]))
     for kernel in program.kernels:

@@ -34,6 +34,13 @@ from tolk_mlir.targets import get_target
 from tolk_mlir.targets.gpu import GPUS
 
 
+def _decoded(code: bytes, name: str) -> kernel.DecodedKernel:
+    entries = kernel.load(code.decode(errors="replace"))
+    if name not in entries:
+        raise CauseAt(Phase.BACKEND_LINK, Unsupported("ptx", f"the PTX has no entry named {name}"))
+    return entries[name]
+
+
 class SimExecutable(Executable):
     def __init__(self, program: Program, seed: int | None = None) -> None:
         """With a `seed`, warps run one at a time in a random order."""
@@ -41,7 +48,7 @@ class SimExecutable(Executable):
         self.seed = seed
         self._binder = Binder(program)
         try:
-            self._kernels = [kernel.load(item.code.decode())[item.name] for item in program.kernels]
+            self._kernels = [_decoded(item.code, item.name) for item in program.kernels]
         except Refusal as refusal:
             raise CauseAt(Phase.BACKEND_LINK, Unsupported("ptx", str(refusal))) from None
 

@@ -1,0 +1,20 @@
+"""Short runs of the scenarios in load.py, each in a new process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("scenario", "count"), [("threads", 1), ("forks", 2), ("interrupts", 8), ("calls", 100_000)]
+)
+def test_it_holds_and_leaves_no_process(scenario, count):
+    command = [sys.executable, Path(__file__).with_name("load.py"), scenario, str(count)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        _, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    with pytest.raises(ProcessLookupError):
+        os.killpg(process.pid, 0)
