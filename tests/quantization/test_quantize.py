@@ -130,7 +130,11 @@ def test_only_the_chosen_matrices_are_read(device):
         np.array([[0, 4], [2, 2], [-1, 1]]),
     )
     function = tk.jit(lambda x, w, chosen: x @ w[chosen], device=device)
-    assert len(function.lower(x, q, chosen).kernels) == 1
+    temporaries = [
+        line for line in function.lower(x, q, chosen).text("kernel").splitlines() if "alloc" in line
+    ]
+    assert temporaries and not any(" : u32" in line or " : bf16" in line for line in temporaries)
+    assert sum(" : f32" in line for line in temporaries) == 1
     assert_product(function(x, q, chosen), x, q.dequantize()[chosen])
     with pytest.raises(IndexError):
         function(x, q, chosen + 1)
