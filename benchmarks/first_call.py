@@ -38,9 +38,15 @@ def in_new_process(row, **variables):
     return float(subprocess.check_output(command, cwd=Path(__file__).parents[1], env=os.environ | variables))
 
 
+def cold_and_warm(row):
+    with tempfile.TemporaryDirectory() as folder:
+        return in_new_process(row, CACHEDB=folder), in_new_process(row, CACHEDB=folder, ASSERT_COMPILE="1")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", default="", metavar="REGEX")
+    parser.add_argument("--repeats", type=int, default=3, help="each time is the least of so many")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
@@ -49,9 +55,7 @@ def main():
     print(f"{'first call, ms':<44}{'cold':>8}{'warm':>8}{'ratio':>8}")
     for row in ROWS.values():
         if row.group in (FUSED, DENSE) and re.search(options.rows, row.name):
-            with tempfile.TemporaryDirectory() as folder:
-                cold = in_new_process(row, CACHEDB=folder)
-                warm = in_new_process(row, CACHEDB=folder, ASSERT_COMPILE="1")
+            cold, warm = map(min, zip(*(cold_and_warm(row) for _ in range(options.repeats)), strict=True))
             print(f"{row.name:<44}{cold * 1e3:>8.0f}{warm * 1e3:>8.1f}{cold / warm:>8.1f}", flush=True)
 
 

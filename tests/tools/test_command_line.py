@@ -130,7 +130,7 @@ def test_a_mistake_is_one_line(call, tool, arguments, message):
 
 def test_deep_nesting_is_an_error_and_no_crash(call):
     Path("in.mlir").write_text("builtin.module {" * 2000 + "}" * 2000)
-    assert "nested too deeply" in call(tolk_opt, "in.mlir", fails=True)
+    assert "may nest at most" in call(tolk_opt, "in.mlir", fails=True)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def sources_are_current() -> bool:
 
 
 def _remembered_digest(files: list[str], note: Path) -> str:
-    """Reading our sources would be a third of a cache hit, so their digest is kept for as long as they stand."""
+    """Reading our sources would be a third of a cache hit, so their digest is kept while they stand."""
     states = [(state.st_ino, state.st_size, state.st_ctime_ns) for state in map(os.stat, files)]
     stamp = hashlib.sha256(marshal.dumps((files, states), 2)).hexdigest().encode()
     with suppress(OSError):

@@ -15,8 +15,10 @@ from xdsl.dialects.builtin import ModuleOp
 from tolk_mlir import settings
 from tolk_mlir.artifact.saved import pack
 from tolk_mlir.driver.lowered import Lowered, PipelineLike, Source, module_of, prepare_for
+from tolk_mlir.driver.watching import watching
 from tolk_mlir.lowering.standalone import build_object
 from tolk_mlir.outcome import BackendRejected, CauseAt, InvalidInput, Phase, Severity, public_errors
+from tolk_mlir.support import remarks
 from tolk_mlir.support.files import replace_file
 from tolk_mlir.support.forks import compiling
 from tolk_mlir.targets import get_target
@@ -55,7 +57,8 @@ def export(
             contents = {file: pack(program)}
         else:
             name = file.stem.removeprefix("lib" if file.suffix == ".so" else "")
-            code, header = build_object(lower("llvm"), machine, name)
+            with watching(alone=True), remarks.collect(alone=True):
+                code, header = build_object(lower("llvm"), machine, name)
             contents = {file: _link(code) if file.suffix == ".so" else code}
             contents[file.with_name(f"{name}.h")] = header.encode()
     for place, content in contents.items():

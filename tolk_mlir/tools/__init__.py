@@ -6,10 +6,23 @@ only once they are ready to report that as one line.
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
+
+
+def _import(tool: str, *, own_process: bool) -> ModuleType:
+    """Imports make many objects and no garbage, so the collector is spared them, then and at exit."""
+    if not own_process:
+        return import_module(f"tolk_mlir.tools.{tool}")
+    gc.disable()
+    module = import_module(f"tolk_mlir.tools.{tool}")
+    gc.freeze()
+    gc.enable()
+    return module
 
 
 def _main(tool: str, arguments: Sequence[str] | None) -> int:
@@ -19,7 +32,7 @@ def _main(tool: str, arguments: Sequence[str] | None) -> int:
         print(f"tolk-{tool}: error: {error}", file=sys.stderr)
         return 1
     try:
-        status: int = import_module(f"tolk_mlir.tools.{tool}").main(arguments)
+        status: int = _import(tool, own_process=arguments is None).main(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # Python flushes stdout again as it exits.

@@ -11,12 +11,13 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
+from tolk_mlir import settings
 from tolk_mlir.cache.disk import open_disk
 from tolk_mlir.dialects.functions import DenseBase
 from tolk_mlir.driver.lowered import resolve
@@ -24,12 +25,12 @@ from tolk_mlir.driver.pipeline import IR_STAGES, STAGES, Pipeline
 from tolk_mlir.driver.precision import describe, with_manifests
 from tolk_mlir.driver.report import show_stage
 from tolk_mlir.driver.stages import passes_to, run_passes, stage_of, stage_text
-from tolk_mlir.driver.text import new_context, parse_module
+from tolk_mlir.driver.text import new_context, parse_module, print_module
 from tolk_mlir.driver.verify import verify
 from tolk_mlir.driver.weights import WeightsFile
 from tolk_mlir.outcome import CauseAt, TolkError
 from tolk_mlir.support import remarks
-from tolk_mlir.targets import TARGET_NAMES, get_target
+from tolk_mlir.targets import TARGET_NAMES, Target, get_target
 from tolk_mlir.tools import listings
 from tolk_mlir.tools.common import Session, add_common_options, run_tool
 from tolk_mlir.tools.crash import with_reproducer
@@ -82,15 +83,23 @@ class _Run:
     def __init__(self, session: Session) -> None:
         self.session, self.source = session, session.source
         options = self.options = session.options
-        self.target = get_target(options.target)
         self.passes = Pipeline(session.variant.passes, options.target)
         self.printing = {"generic": options.print_op_generic, "locations": options.print_debuginfo}
         self.weights = WeightsFile("") if options.elide_constants else weights_beside(options.output)
+
+    @cached_property
+    def target(self) -> Target:
+        """Describing the host loads LLVM, which most passes do not need."""
+        return get_target(self.options.target)
 
     def read(self, text: str, context: Context | None = None) -> ModuleOp:
         if self.source.is_model:
             return self.source.imported(load_arrays(self.options.input), parse_sizes(self.options.size))
         return parse_module(text, self.source.name, context)
+
+    def show(self, module: ModuleOp) -> None:
+        if settings.DEBUG.value:
+            show_stage(module, self.target)
 
     def default(self, stage: str) -> Pipeline:
         passes = resolve(self.session.variant.edit, self.target, stage)
@@ -130,9 +139,7 @@ class _Run:
         with self.session.span("import"):
             module = self.read(text, context)
             verify(module)
-        run = partial(
-            run_passes, module, context=context, at_stage_end=partial(show_stage, target=self.target)
-        )
+        run = partial(run_passes, module, context=context, at_stage_end=self.show)
         run(self.passes)
         if options.emit:
             run(passes_to(module, self.default(stage_of(module)), options.emit))
@@ -152,8 +159,9 @@ class _Run:
             return describe(module, self.default(stage_of(module)), self.options.precision)
         if stage in IR_STAGES:
             self.set_weights_aside(module)
-        with self.session.span("print"):
-            return stage_text(module, stage, self.target, **self.printing)
+            return print_module(module, **self.printing)
+        with self.session.span("code generation"):
+            return stage_text(module, stage, self.target)
 
     def process(self, text: str) -> str | None:
         """The output for one part of the input, or None after reporting an error."""

@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from xdsl.dialects.builtin import StringAttr
 
-from tolk_mlir.artifact.report import SearchReport
+from tolk_mlir.artifact.report import REPORTS, SearchReport
 from tolk_mlir.dialects import kernel
 from tolk_mlir.driver.pipeline import Pipeline
 from tolk_mlir.driver.precision import CHECK, checked_rows
@@ -174,7 +174,7 @@ def _precision(record: Record) -> Iterator[Element]:
     if record.first is None or CHECK not in passes.names:
         yield _note(f"{CHECK} did not run.")
         return
-    with watching(alone=True), collect(alone=True):
+    with watching(alone=True), collect(alone=True), REPORTS.collect(alone=True):
         rows = checked_rows(record.first, passes)
     cells = ((row.name, row.op, str(row.pipeline), row.rule or "", ", ".join(row.kernels)) for row in rows)
     yield table(("node", "op", "required", "rule", "kernels"), cells)
