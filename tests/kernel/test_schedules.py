@@ -1,4 +1,4 @@
-"""Hand-written schedules give the same results as any other, and illegal ones are refused with their cause."""
+"""Hand-written schedules give the same results, and illegal ones are refused with their cause."""
 
 import re
 
@@ -100,3 +100,13 @@ def test_the_heuristics_of_every_target_are_right_here(target):
     scheduled = graph.clone()
     run_passes(scheduled, passes_to(scheduled, tk.default_pipeline(target), "kernel"))
     check(scheduled, *inputs, against=graph)
+
+
+@pytest.mark.parametrize("name", ["right_1_2_3_4_5", "_1", "$right"])
+def test_a_chosen_schedule_parses_back_whatever_its_values_are_called(name):
+    text = KERNEL.replace(" schedule [ACTIONS]", "").replace("%right", f"%{name}")
+    scheduled = tk.compile(parse_module(text.replace("29*k + j", "37*j + k"))).text("kernel")
+    assert "stage(" in scheduled
+    a, b = normal(20, 37) / 4, normal(37, 29)
+    result = tk.compile(parse_module(scheduled))(a, b)
+    np.testing.assert_allclose(result, np.tanh(a @ b.reshape(29, 37).T), atol=1e-5)

@@ -15,7 +15,7 @@ _MODULES = {
     "cuda": "tolk_mlir.runtime.cuda",
     "sim": "tolk_mlir.runtime.sim.device",
 }
-"""For each kind of device, the module whose `open_device(argument)` opens one. It is imported on first use."""
+"""For each kind of device, the module whose `open_device(argument)` opens one, imported on first use."""
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The records that describe a machine to the passes. Passes read these, and never ask for a target by name."""
+"""The records that describe a machine to the passes, which never ask for a target by name."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
@@ -82,7 +83,7 @@ class Tiler:
             )
             inside = [op for op in pending if level <= axes[op]]
             pending = [op for op in pending if op not in inside]
-            self._open(level, place, lambda inner, inside=inside: self._effects(inside, inner))  # type: ignore[misc]
+            self._open(level, place, partial(self._effects, inside))
 
     def _is_whole(self, op: Reduction) -> bool:
         return op.result not in self.schedule.staged and op.parent_op() is self.outline.function
@@ -479,7 +480,7 @@ class Tiler:
         place = Place(
             self._home(op.results[0], place, spans.values()).scope, layouts, spans, single, place.frames
         )
-        states = list(op.block.args)
+        states: list[SSAValue] = list(op.block.args)
         in_registers = [state for state in states if named_of(state).axes <= single.keys()]
         memory: dict[SSAValue, Scratch] = {
             state: self._pool.take(state, place.scope, layouts, layouts)
@@ -488,11 +489,11 @@ class Tiler:
         }
 
         def advance(place: Place, values: Sequence[SSAValue]) -> list[tuple[SSAValue, list[Tile]]]:
-            carried = [self._hold(state, values[state.index], place) for state in in_registers]
+            carried = [self._hold(state, values[states.index(state)], place) for state in in_registers]
             # A state reads only itself and earlier ones, so going backwards overwrites nothing too soon.
             for state, scratch in reversed(memory.items()):
                 self._barrier(place.scope)
-                self._write(scratch, place, lambda inner, value=values[state.index]: self.value(value, inner))  # type: ignore[misc]
+                self._write(scratch, place, partial(self.value, values[states.index(state)]))
                 self._barrier(place.scope)
             return carried
 
