@@ -62,7 +62,7 @@ def launch(
 
 
 def _extent(value: int | Sequence[int]) -> Extent:
-    x, y, z = (*([value] if isinstance(value, int) else value), 1, 1)[:3]
+    x, y, z = (*([value] if isinstance(value, int) else value), 1, 1, 1)[:3]
     return x, y, z
 
 
