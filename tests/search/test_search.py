@@ -67,6 +67,8 @@ KERNELS = {
     "attention": (attention, [normal(70, 16, seed=seed) for seed in range(3)]),
     "padded gather and sum": (lambda x, i: np.pad(x[i], 1).sum(1), [normal(9, 300), np.arange(7)]),
     "scatter": (scatter, [normal(9, 100), np.arange(20) % 9, normal(20, 100)]),
+    "scan": (lambda x: np.cumsum(x, 1), [normal(6, 200)]),
+    "scan down columns": (lambda x: np.cumsum(x, 0), [normal(200, 6)]),
 }
 
 
@@ -77,6 +79,11 @@ def test_no_right_candidate_is_taken_for_wrong(name, in_the_caller):
     assert report.outcome is SearchOutcome.SEARCHED and report.timed > 3
     assert all(key.startswith(("IllegalSchedule", "SeedEvicted")) for key in report.census), str(report)
     assert report.best_seconds <= report.default_seconds
+
+
+def test_scratch_buffers_too_short_for_a_fixed_offset_are_not_run_on(in_the_caller):
+    (report,) = check(lambda x: x[513] * 2, normal(600, 8), dynamic={"x": {0: "n"}}).reports
+    assert report.outcome is SearchOutcome.FAILED_BEFORE and "cannot all be 512" in report.detail
 
 
 def test_the_users_buffers_are_not_timed_on():

@@ -1,7 +1,7 @@
 """A kernel as a graph again, so that the comparator can say how far two schedules' results may differ.
 
-Each named value becomes a tensor over its axes, in the order that the kernel declares them. A serial loop has
-no graph, and needs none: no schedule changes the order of its steps.
+Each named value becomes a tensor over its axes, in the order that the kernel declares them. A serial loop
+that is not a scan has no graph, and needs none: no schedule changes the order of its steps.
 """
 
 from __future__ import annotations
@@ -127,6 +127,21 @@ class _Raiser:
         self.block.add_op(op)
         return op.results
 
+    def _scan(self, loop: kernel.SerialOp, step: kernel.ApplyOp) -> None:
+        own, axis = self.outline.in_order(step.named.axes), loop.axis.data
+        if axis not in own or loop.results[0].uses:
+            raise NotImplementedError("only what a scan stores has a graph")
+        axes = sorted(own, key=lambda each: each == axis)
+        taken = self._over(step.operands[1], axes)
+        scanned = self._add(tolk.ScanOp, [taken], tensor_of(taken), kind=step.operator.data)
+        running = self._apply(step.operator.data, self._over(loop.initial[0], axes), scanned)
+        position = tuple(tolk.coordinates(len(own))[own.index(each)] for each in axes)
+        result = Tensor(step.named.dtype, self._shape(own))
+        self.values[step.result] = self._add(tolk.ReindexOp, [running], result, position=position)
+        for op in loop.block.ops:
+            if isinstance(op, kernel.StoreOp):
+                self._raise(op)
+
     def _raise(self, op: NamedOp) -> Sequence[SSAValue]:
         axes = self.outline.in_order(self.outline.axes(op))
         match op:
@@ -168,6 +183,9 @@ class _Raiser:
                 ]
             case kernel.ContractOp() if op.addend is None:
                 return self._contract(tolk.ContractOp, op.operands, op.mentioned_axes(), op.results)
+            case kernel.SerialOp() if step := self.outline.scan_step(op):
+                self._scan(op, step)
+                return op.results
             case kernel.FoldOp():
                 # The fuser's one fold. For any other this is wrong, as the default schedule will show.
                 inside = [

@@ -21,7 +21,7 @@ from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.attributes import ScheduleAttr
 from tolk_mlir.driver.default import default_pipeline
 from tolk_mlir.driver.devices import gpu_index, target_of
-from tolk_mlir.driver.isolate import isolate
+from tolk_mlir.driver.isolate import isolate, symbols_of
 from tolk_mlir.driver.pipeline import Pipeline
 from tolk_mlir.driver.stages import following_passes, run_passes
 from tolk_mlir.driver.text import print_module
@@ -83,7 +83,7 @@ class SearchPass(ModulePass):
                 if function.schedule.data is not None or self.width < 1:
                     report.detail = "it has a schedule already" if self.width > 0 else "the width is 0"
                     REPORTS.deliver(report)
-                elif unmet and function.symbols():
+                elif unmet and symbols_of(function):
                     report.outcome = SearchOutcome.FAILED_BEFORE
                     report.detail = f"its symbols cannot all be {self.size}: {unmet[0]}"
                     REPORTS.deliver(report)
