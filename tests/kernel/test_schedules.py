@@ -104,7 +104,7 @@ def test_the_heuristics_of_every_target_are_right_here(target):
 
 @pytest.mark.parametrize("name", ["right_1_2_3_4_5", "_1", "$right"])
 def test_a_chosen_schedule_parses_back_whatever_its_values_are_called(name):
-    text = KERNEL.replace(" schedule [ACTIONS]", "").replace("%right", f"%{name}")
+    text = KERNEL.replace(" schedule [ACTIONS]", "").replace("%right", f"%{name}").replace("%a", "%_2")
     scheduled = tk.compile(parse_module(text.replace("29*k + j", "37*j + k"))).text("kernel")
     assert "stage(" in scheduled
     a, b = normal(20, 37) / 4, normal(37, 29)

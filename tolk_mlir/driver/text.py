@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from io import BytesIO, StringIO, TextIOWrapper
@@ -20,11 +20,12 @@ from xdsl.dialects.builtin import (
     StringAttr,
     UnknownLoc,
 )
-from xdsl.ir import Dialect, Operation
+from xdsl.ir import Dialect, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.universe import XDSL_UNIVERSE
 from xdsl.utils.exceptions import ParseError
+from xdsl.utils.lexer import Span
 from xdsl.utils.mlir_lexer import MLIRTokenKind, StringLiteral
 
 from tolk_mlir.dialects.locations import location_of as location_of
@@ -75,6 +76,13 @@ class _LocatingParser(Parser):
                 self._consume_token()
                 return text
         return super().parse_optional_str_literal()
+
+    def _register_ssa_definition(self, name: str, values: Sequence[SSAValue], span: Span) -> None:
+        super()._register_ssa_definition(name, values, span)
+        # xDSL takes `_1` for a suffix, and then fails to copy a value with the empty name that is left.
+        if name.startswith("_") and re.fullmatch(r"(_\d+)+", name):
+            for value in values:
+                value.name_hint = None
 
     def _says_unknown(self) -> bool:
         return self.lexer.input.content[max(self.pos - 256, 0) : self.pos].rstrip().endswith("loc(unknown)")

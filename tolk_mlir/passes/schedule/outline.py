@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from tolk_mlir.passes.fusion.builder import distinct_name
 
 Axes = frozenset[str]
 Reduction = kernel.ReduceOp | kernel.ContractOp
+_LASTING_NAME = re.compile(r"(?!.*_\d+$)[A-Za-z_][\w.]*", re.ASCII)
+"""One word of a schedule, without the `_1` that xDSL takes off a name whenever it is copied or parsed."""
 
 
 class Access(NamedTuple):
@@ -75,13 +78,14 @@ class Outline:
 
     @cached_property
     def values(self) -> dict[str, SSAValue]:
-        """Each parameter and value by the name that schedules use. One without a name is given one."""
+        """Each parameter and value by the name that schedules use. One without such a name is given one."""
         found: dict[str, SSAValue] = {}
         everything = [*self.function.block.args, *(result for op in self.ops for result in op.results)]
         taken = {value.name_hint for value in everything if value.name_hint}
         for value in everything:
-            if value.name_hint is None or value.name_hint in found or "-" in value.name_hint:
-                value.name_hint = distinct_name(value.name_hint or "value", taken)
+            name = value.name_hint or ""
+            if name in found or not _LASTING_NAME.fullmatch(name):
+                value.name_hint = distinct_name(re.sub(r"(_\d+)+$", "", name) or "value", taken)
             found[str(value.name_hint)] = value
         return found
 
