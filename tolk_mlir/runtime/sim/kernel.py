@@ -36,7 +36,7 @@ class DecodedKernel:
         self._current = entry.instructions[0]
         try:
             self.blocks = self._decode()
-        except (Refusal, ValueError, IndexError) as error:
+        except (Refusal, ValueError, IndexError, OverflowError) as error:
             reason = error if isinstance(error, Refusal) else "its operands are malformed"
             raise Refusal(f"kernel {entry.name}, {self._current}: {reason}") from None
 
