@@ -21,7 +21,8 @@ import tolk_mlir as tk
 
 def center(x):
     e = np.exp(x - x.max(-1, keepdims=True))
-    return e / e.sum(-1, keepdims=True) + (x @ x.T).sum(-1, keepdims=True)
+    # NumPy runs this too, and its BLAS may hang if a fork comes during a matmul. einsum does not call it.
+    return e / e.sum(-1, keepdims=True) + np.einsum("ik,jk->ij", x, x).sum(-1, keepdims=True)
 
 
 def agrees(function, rows, columns):

@@ -14,7 +14,10 @@ import pytest
 def test_it_holds_and_leaves_no_process(scenario, count):
     command = [sys.executable, Path(__file__).with_name("load.py"), scenario, str(count)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-        _, errors = process.communicate(timeout=300)
+        try:
+            _, errors = process.communicate(timeout=300)
+        finally:
+            process.kill()
     assert process.returncode == 0, errors
     with pytest.raises(ProcessLookupError):
         os.killpg(process.pid, 0)
