@@ -6,6 +6,7 @@ import pytest
 from helpers import normal
 
 import tolk_mlir as tk
+from tolk_mlir.runtime.binding import Binder
 
 torch = pytest.importorskip("torch")
 onnx = pytest.importorskip("onnx")
@@ -46,7 +47,7 @@ def test_fp8_tensors_cross_from_torch():
 
 
 def run_onnx(body, x, device, **weights):
-    """Our result, onnxruntime's, and how many kernels we took."""
+    """Checks our result against onnxruntime's, and gives the bytes of our temporaries."""
     import tolk_mlir.onnx
 
     header = '<ir_version: 11, opset_import: ["": 23, "com.microsoft": 1]>'
@@ -57,7 +58,8 @@ def run_onnx(body, x, device, **weights):
     theirs = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {"x": x})[0]
     prepared = tolk_mlir.onnx.prepare(model, device)
     np.testing.assert_allclose(prepared.run([x])[0], theirs, atol=1e-5 * abs(theirs).max())
-    return prepared.lower([x])[0]
+    lowered, arrays = prepared.lower([x])
+    return Binder(lowered.program).bind(arrays).arena
 
 
 @pytest.mark.parametrize(
@@ -83,7 +85,8 @@ def test_matmul_n_bits(rows, depth, columns, bits, block, zeros, device):
         weights["z"] = packed if zeros == "packed" else normal(columns, blocks, seed=2) + 8
     attributes = f"K={depth}, N={columns}, bits={bits}, block_size={block}"
     body = f'y = com.microsoft.MatMulNBits<{attributes}>(x, b, s, {"z" if zeros else chr(34) * 2}, "", bias)'
-    assert len(run_onnx(body, normal(rows, depth), device, **weights).kernels) == 1
+    # A GPU may keep partial sums, but there is no room for the weight, even as it is packed.
+    assert run_onnx(body, normal(rows, depth), device, **weights) < weights["b"].nbytes
 
 
 @pytest.mark.parametrize("rows", [1, 40])
@@ -92,4 +95,4 @@ def test_dequantize_linear_fuses_into_its_product(rows, dtype, device):
     rng, info = np.random.default_rng(0), ml_dtypes.iinfo(dtype)
     w, z = (rng.integers(info.min, info.max + 1, (n, 256)).astype(dtype) for n in (512, 16))
     body = "d = DequantizeLinear<axis=0, block_size=32>(w, s, z) y = MatMul(x, d)"
-    assert len(run_onnx(body, normal(rows, 512), device, w=w, s=normal(16, 256), z=z).kernels) == 1
+    assert run_onnx(body, normal(rows, 512), device, w=w, s=normal(16, 256), z=z) < w.size // 2
