@@ -23,7 +23,6 @@ COMPILER = ("driver", "frontends.numpy", "lowering", "passes", "runtime.cpu")
 def first_call(row):
     import tolk_mlir as tk
 
-    importlib.import_module("filelock")
     for package in (importlib.import_module(f"tolk_mlir.{name}") for name in COMPILER):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)

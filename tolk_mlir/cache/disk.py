@@ -11,6 +11,7 @@ take turns, so that the bound on the size holds. Trouble with the disk costs one
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import os
 import re
@@ -18,9 +19,9 @@ import stat
 import time
 import warnings
 from collections import Counter
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
@@ -60,11 +61,23 @@ class Disk:
         if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) or status.st_uid not in (0, os.geteuid()):
             raise PermissionError("other users can write to it")
 
-    def _locked(self) -> AbstractContextManager[Any]:
-        # Importing this takes several times as long as a cache hit.
-        import filelock
-
-        return filelock.FileLock(self.folder / "lock", timeout=_LOCK_SECONDS)
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        # The filelock package stops other threads during a fork, which is waiting for their compiles.
+        deadline = time.monotonic() + _LOCK_SECONDS
+        with open(self.folder / "lock", "ab") as file:
+            while True:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > deadline:
+                        raise TimeoutError("another process holds its lock") from None
+                    time.sleep(0.01)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)
 
     def get(self, name: str) -> bytes | None:
         try:
