@@ -27,7 +27,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tolk_mlir as tk
 from benchmarks import rows, with_torch
-from benchmarks.gpu_rows import ATTENTION, GPU_ROWS, GROUPS, MEMORY
+from benchmarks.gpu_rows import ATTENTION, GPU_ROWS, GROUPS, MEMORY, WEIGHTS
 from tolk_mlir.runtime import get_device
 from tolk_mlir.support.cores import usable_cores
 
@@ -48,6 +48,12 @@ def inputs_of(row):
         return values.to(getattr(torch, np.dtype(dtype).name))
 
     return [make(*each) for each in row.inputs]
+
+
+def our_inputs(entry, inputs):
+    if not entry.format:
+        return inputs
+    return [inputs[0], tk.jit(lambda weight: tk.quantize(weight, entry.format), device="cuda")(inputs[1])]
 
 
 def torch_form(row):
@@ -86,14 +92,14 @@ def rested(timer):
     return timer()
 
 
-def runners(entry, inputs):
-    """By name, functions that run the row once."""
+def runners(entry, inputs, own):
+    """By name, functions that run the row once. Ours takes `own` for its inputs."""
     row, form = entry.row, torch_form(entry.row)
     ours = tk.jit(row.function, device="cuda", dynamic=row.dynamic)
 
     def tolk():
         with tk.settings.context(**entry.settings(get_device("cuda").target.name)):
-            return ours(*inputs)
+            return ours(*own)
 
     def by_backend(backend):
         with sdpa_kernel(backend):
@@ -102,7 +108,8 @@ def runners(entry, inputs):
     found = {"tolk": tolk, "torch": partial(form, *inputs)}
     if row.group == ATTENTION:
         return found | {name: partial(by_backend, backend) for name, backend in SDPA.items()}
-    if row.group != rows.UNTUNED and not (entry.operations and row.function.__name__.startswith("matmul")):
+    plain_product = entry.operations and row.function.__name__.startswith("matmul")
+    if row.group not in (rows.UNTUNED, WEIGHTS) and not plain_product:
         torch.compiler.reset()
         found["compile"] = partial(torch.compile(form, dynamic=False), *inputs)
     return found
@@ -124,12 +131,18 @@ def reference(row, inputs):
 def measure(name):
     entry = GPU_ROWS[name]
     inputs = inputs_of(entry.row)
-    expected = reference(entry.row, inputs)
+    own = our_inputs(entry, inputs)
+    if entry.format:
+        # The peers get the values that we do, as far as their type holds them.
+        exact = tk.jit(lambda weight: weight.dequantize(), device="cuda")(own[1])
+        expected, inputs[1] = reference(entry.row, [inputs[0], exact]), exact.to(inputs[1].dtype)
+    else:
+        expected = reference(entry.row, inputs)
     tolerance = TOLERANCES.get(np.dtype(entry.row.inputs[0].dtype).name, 0)
     record = {"row": name, "group": entry.row.group, "operations": entry.operations, "failures": {}}
-    record["bytes"] = sum(each.nbytes for each in inputs)
+    record["bytes"] = sum(each.nbytes for each in own)
     timers = {}
-    for runner, call in runners(entry, inputs).items():
+    for runner, call in runners(entry, inputs, own).items():
         try:
             if runner == "tolk" and any(each.dtype == torch.int64 for each in inputs):
                 # A call that must read back the error word cannot be captured, but its kernels can.
@@ -154,7 +167,9 @@ def measure(name):
 def warm(name):
     """Fill both compilers' caches. `measure` reports whatever fails."""
     with contextlib.suppress(Exception):
-        for call in runners(GPU_ROWS[name], inputs_of(GPU_ROWS[name].row)).values():
+        entry = GPU_ROWS[name]
+        inputs = inputs_of(entry.row)
+        for call in runners(entry, inputs, our_inputs(entry, inputs)).values():
             call()
     torch.cuda.empty_cache()
 
@@ -175,7 +190,7 @@ def describe(record, bandwidth):
         cells.append(f"{best / seconds['tolk']:.2f}x the best")
         if record["operations"]:
             cells.append(f"{record['operations'] / seconds['tolk'] / 1e12:.0f} TFLOP/s")
-        elif record["group"] == MEMORY:
+        elif record["group"] in (MEMORY, WEIGHTS):
             cells.append(f"{record['bytes'] / seconds['tolk'] / bandwidth:.0%} of copy")
     cells += (f"{runner} FAILED: {reason}" for runner, reason in record["failures"].items())
     return f"{record['row']:<44} {', '.join(cells)}"

@@ -1,5 +1,6 @@
 """The rows of the GPU benchmark: the CPU's, the same far beyond the L2 cache, and tensor-core work."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -8,10 +9,11 @@ import numpy as np
 import tolk_mlir as tk
 from benchmarks import rows
 from benchmarks.rows import Input, Row
+from tolk_mlir.ops.encoding import PANEL_WIDTHS
 from tolk_mlir.targets.gpu import GPUS
 
-MEMORY, MATMUL, ATTENTION = "memory", "matmul", "attention"
-GROUPS = (MEMORY, MATMUL, ATTENTION, rows.FUSED, rows.DENSE, rows.UNTUNED)
+MEMORY, MATMUL, ATTENTION, WEIGHTS = "memory", "matmul", "attention", "weights"
+GROUPS = (MEMORY, MATMUL, ATTENTION, WEIGHTS, rows.FUSED, rows.DENSE, rows.UNTUNED)
 BF16 = ml_dtypes.bfloat16
 
 
@@ -21,6 +23,18 @@ class GpuRow(NamedTuple):
     """Of a row that is bound by its products."""
     core: str | None = None
     """The tensor core to use in place of the best."""
+    format: str | None = None
+    """What our second argument is quantised to. The peers take it as it is."""
+
+    def blank_arguments(self):
+        """Enough to compile for. Nothing reads them, so their pages are never touched."""
+        arrays = [np.empty(each.shape, each.dtype) for each in self.row.inputs]
+        if self.format:
+            (depth, columns), width = arrays[1].shape, PANEL_WIDTHS[0]
+            panel = tk.quantize(np.zeros((depth, width), arrays[1].dtype), self.format)
+            panels = panel.map(lambda array: np.empty((columns // width, *array.shape[1:]), array.dtype))
+            arrays[1] = replace(panels, columns=columns)
+        return arrays
 
     def settings(self, target):
         names = [core.name for core in GPUS[target].tensor_cores]
@@ -122,6 +136,11 @@ _add(
     (128, 128, 3, 3),
     operations=2 * 32 * 56 * 56 * 128 * 128 * 9,
 )
+
+for format in ("bf16", "int8/g32", "int4/g32", "fp8/channel"):
+    for count in (1, 8, 512):
+        shapes = (count, 8192), (8192, 16384)
+        _add(f"{count}x8192x16384 by {format}", WEIGHTS, matmul, BF16, *shapes, format=format)
 
 for function, shape in (
     (causal_attention, (4, 16, 4096, 128)),

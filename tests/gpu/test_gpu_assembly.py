@@ -24,6 +24,8 @@ def on_cores(entry):
     return entry.operations > 0 and np.dtype(entry.row.inputs[0].dtype).itemsize == 2
 
 
+SPILLS = {"8x8192x16384 by int4/g32": 16}
+"""Bytes. The schedules of this row that spill nothing are slower."""
 CASES = [
     *((name, "sm_90a") for name in GPU_ROWS),
     *(
@@ -39,15 +41,16 @@ CASES = [
 @pytest.mark.parametrize(("name", "target"), CASES)
 def test_no_spills_and_the_promised_instructions(name, target, tmp_path):
     entry = GPU_ROWS[name]
-    # Nothing reads these, so their pages are never touched.
-    arrays = [np.empty(each.shape, each.dtype) for each in entry.row.inputs]
+    arrays = entry.blank_arguments()
     with settings.context(**entry.settings(target)):
         lowered = tk.jit(entry.row.function, device=f"sim:{target}", dynamic=entry.row.dynamic).lower(*arrays)
     source, cubin = tmp_path / "kernel.ptx", tmp_path / "kernel.cubin"
     for kernel in lowered.kernels:
         source.write_bytes(kernel.code)
         log = nvidia("nvcc", "ptxas", f"-arch={target}", "-v", source, "-o", cubin)
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
+        assert max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", log))) <= SPILLS.get(name, 0), (
+            log
+        )
         assert not re.search(r"C75\d\d", log), log
     if on_cores(entry):
         hopper = target == "sm_90a" and entry.core is None

@@ -5,6 +5,9 @@
 
 A tensor core wants long axes, and the quotients cost little beside the loads that they address. A group is
 left alone where an inner extent is symbolic, or where its innermost axis is long already.
+
+A few rows times narrow panels want the opposite. Their sum is cut into short runs, `k -> 16*k + run`, so that
+threads can share one axis while each adds up the other in place, with no partial sum for each step of it.
 """
 
 from __future__ import annotations
@@ -22,8 +25,10 @@ from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.attributes import ConditionAttr, ExtentsAttr, IndexAttr, Named, NamedType, NamesAttr
 from tolk_mlir.dialects.named import named_of
 from tolk_mlir.passes.schedule.outline import Outline
+from tolk_mlir.passes.schedule.panels import panels_of
 
 _WHOLE_BLOCKS = 64
+_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class FlattenProductsPass(ModulePass):
                         if all(axes == product.named.axes for axes in outline.effects.values()):
                             for group in (*outline.own_axes(product), product.mentioned_axes()):
                                 _flatten(Outline(function), group)
+                _cut_into_runs(Outline(function))
 
 
 def _flatten(outline: Outline, group: frozenset[str]) -> None:
@@ -62,12 +68,32 @@ def _flatten(outline: Outline, group: frozenset[str]) -> None:
     shape = [outline.extents[axis] for axis in axes]
     if not all(extent.is_constant and int(extent) for extent in shape[1:]) or shape[-1] % _WHOLE_BLOCKS == 0:
         return
-    flat, function = axes[-1], outline.function
+    flat = axes[-1]
     extents = {axis: extent for axis, extent in outline.extents.items() if axis not in axes[:-1]}
     extents[flat] = outline.extent(axes)
-    ranges = Ranges(extents)
-    values = dict(zip(axes, ranges.unravel(Index.var(flat), shape), strict=True))
-    function.axes = ExtentsAttr.new(tuple(extents.items()))
+    values = dict(zip(axes, Ranges(extents).unravel(Index.var(flat), shape), strict=True))
+    _substitute(outline, extents, values, (flat,))
+
+
+def _cut_into_runs(outline: Outline) -> None:
+    panels = panels_of(outline)
+    if not panels or len({op.axes.data for op in outline.reductions}) > 1:
+        return
+    axis, extent = panels[0].step, outline.extents[panels[0].step]
+    if panels[0].op.axes.data == (axis,) and extent.is_constant and extent % _RUN == 0 and int(extent) > _RUN:
+        taken = {*outline.extents, *outline.function.symbols()}
+        taken |= {op.variable.data for op in outline.ops if isinstance(op, kernel.PositionOp)}
+        run = next(name for n in range(len(taken) + 1) if (name := f"run{n or ''}") not in taken)
+        extents = {**outline.extents, axis: extent // _RUN, run: Index.of(_RUN)}
+        _substitute(outline, extents, {axis: Index.var(axis) * _RUN + Index.var(run)}, (axis, run))
+
+
+def _substitute(
+    outline: Outline, extents: dict[str, Index], values: dict[str, Index], new: tuple[str, ...]
+) -> None:
+    """The axes that have `values` give way to the `new` ones, the first of which keeps an old name."""
+    ranges, group = Ranges(extents), frozenset(values)
+    outline.function.axes = ExtentsAttr.new(tuple(extents.items()))
     for op in outline.ops:
         for name, attribute in op.properties.items():
             if isinstance(attribute, IndexAttr):
@@ -77,8 +103,9 @@ def _flatten(outline: Outline, group: frozenset[str]) -> None:
                     tuple(part.substitute(values) for part in attribute.data)
                 )
             elif isinstance(attribute, NamesAttr):
-                op.properties[name] = NamesAttr.new(tuple(axis for axis in attribute.data if axis in extents))
+                kept = tuple(axis for axis in attribute.data if axis in extents)
+                op.properties[name] = NamesAttr.new(kept + new[1:] if new[0] in kept else kept)
         for value in op.results:
             dtype, own = named_of(value)
             if not own.isdisjoint(group):
-                Rewriter.replace_value_with_new_type(value, NamedType.new(Named(dtype, own - group | {flat})))
+                Rewriter.replace_value_with_new_type(value, NamedType.new(Named(dtype, own - group | {*new})))

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from tolk_mlir.passes.schedule.draft import Draft
 from tolk_mlir.passes.schedule.gpu.layouts import layout, power_above, registers, threads, vector
-from tolk_mlir.passes.schedule.panels import panels_of
+from tolk_mlir.passes.schedule.panels import WIDEST_PANEL, panels_of
 from tolk_mlir.targets.gpu import GpuTarget
 
 _COLUMNS = 32
 """Of one workgroup: whole sectors in any format, and enough workgroups for a few thousand columns."""
+_MANY_COLUMNS = 256 * WIDEST_PANEL
+"""From here on, a single row leaves enough workgroups even if each takes a whole panel."""
 _THREADS = 256
 _MOST_SUMS = 32
 _LOADS_IN_FLIGHT = 4
@@ -33,18 +35,21 @@ def schedule_few_rows(draft: Draft, target: GpuTarget) -> bool:
         8,
     )
     width = min(most, size & -size)
-    across = min(_COLUMNS, power_above(size)) // width
+    # One row needs few registers, so more threads keep the loads in flight, and each unrolls less.
+    single, stored = outline.size(first.rows) == 1, outline.reductions[-1].named.axes
+    total, most_steps = (2 * _THREADS, 8) if single else (_THREADS, 16)
+    columns = WIDEST_PANEL if single and outline.size(stored) >= _MANY_COLUMNS else _COLUMNS
+    across = min(columns, power_above(size)) // width
     draft.tiles |= {axis: layout(registers(outline.size([axis]))) for axis in first.rows}
     draft.tiles[column] = layout(*threads(across), vector(width))
     for panel in panels:
         summed = {axis for op in outline.reductions for axis in op.axes.data} & panel.load.axes
         shared = max(outline.in_order(summed), key=lambda axis: panel.load.stride(axis) or 0)
-        count = min(_THREADS // across, power_above(outline.size([shared])))
+        count = min(total // across, power_above(outline.size([shared])))
         steps = _MOST_CODES // outline.size(panel.within) if shared != panel.step else _LOADS_IN_FLIGHT
         draft.tiles |= {axis: layout(registers(outline.size([axis]))) for axis in panel.within}
-        unrolled = layout(registers(min(steps, 2 * _LOADS_IN_FLIGHT, outline.size([panel.step]))))
+        unrolled = layout(registers(min(steps, most_steps, outline.size([panel.step]))))
         draft.tiles[panel.step] = unrolled
         draft.tiles[shared] = (*(unrolled if shared == panel.step else ()), *threads(count, across))
-    stored = outline.reductions[-1].named.axes
     draft.parallel = [*outline.in_order(stored - {column}), column]
     return True

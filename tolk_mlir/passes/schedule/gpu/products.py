@@ -46,6 +46,8 @@ _FOR_WARPGROUPS = _blockings(
     (64, 64, 4, 1),
     (64, 32, 4, 1),
 )
+_FOR_PANELS = Blocking(256, 64, 8, 1)
+"""Where columns come 64 at a time, as those of a stored weight do, more rows share each of them."""
 _FOR_WARPS = _blockings(
     (128, 128, 2, 2), (64, 128, 2, 2), (128, 64, 2, 2), (64, 64, 2, 2),
     (32, 64, 1, 4), (64, 32, 4, 1), (32, 32, 2, 2), (16, 64, 1, 4), (16, 32, 1, 4),
@@ -179,6 +181,8 @@ class _Product:
         plain = options.tensor_cores == 2
         engine = target.copy_engine and core.warps > 1 and not plain and all(f.boxed for f in self.factors)
         candidates = list(_FOR_WARPS if core.warps == 1 else _FOR_WARPGROUPS)
+        if core.warps > 1 and self.columns <= _FOR_PANELS.columns:
+            candidates.append(_FOR_PANELS)
         if not engine or core.short_sums:
             # Copying threads need registers of their own, and so do partial sums.
             light = core.warps > 1 or all(factor.asynchronous for factor in self.factors)
