@@ -24,8 +24,6 @@ def on_cores(entry):
     return entry.operations > 0 and np.dtype(entry.row.inputs[0].dtype).itemsize == 2
 
 
-SPILLS = {"8x8192x16384 by int4/g32": 16}
-"""Bytes. The schedules of this row that spill nothing are slower."""
 CASES = [
     *((name, "sm_90a") for name in GPU_ROWS),
     *(
@@ -48,9 +46,7 @@ def test_no_spills_and_the_promised_instructions(name, target, tmp_path):
     for kernel in lowered.kernels:
         source.write_bytes(kernel.code)
         log = nvidia("nvcc", "ptxas", f"-arch={target}", "-v", source, "-o", cubin)
-        assert max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", log))) <= SPILLS.get(name, 0), (
-            log
-        )
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
         assert not re.search(r"C75\d\d", log), log
     if on_cores(entry):
         hopper = target == "sm_90a" and entry.core is None

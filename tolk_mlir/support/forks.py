@@ -2,10 +2,14 @@
 
 Compiling imports modules and fills caches, under locks that are Python's own. So a fork first waits for other
 threads to leave their `compiling()` blocks, and then takes each lock that was given to `hold_during_fork`.
+
+Hooks run in the reverse order of their registering. Those of `logging` and `concurrent.futures` take locks
+that a compile may need in order to finish, so both are imported here, and take theirs only after the wait.
 """
 
 from __future__ import annotations
 
+import concurrent.futures.thread  # noqa: F401
 import gc
 import os
 import threading

@@ -11,7 +11,8 @@ kernel.func @center(%x: in f32[n, 20], %y: out f32[n, 20]) axes (i < n, j < 20) 
 // CHECK:        tile.for [[SUM:j_tile[0-9]*]] from 0 to 2 carrying
 // CHECK-NEXT:     tile.load %x[20*i_task + 8*[[SUM]] + j] : f32<j>
 // CHECK:        tile.load %x[20*i_task + j + 16] where (j < 4) : f32<j>
-// CHECK:        %total = tile.reduce add {{.*}} over (j) : f32
+// CHECK:        tile.reduce add {{.*}} over (j) : f32
+// CHECK-NEXT:   %total = tile.apply add
 // CHECK-NEXT:   tile.for j_tile from 0 to 2 {
 // CHECK:        tile.store {{.*}} to %y[20*i_task + j + 16] where (j < 4)
 

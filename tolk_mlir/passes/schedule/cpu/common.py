@@ -29,7 +29,7 @@ class CpuDraft(Draft):
         self.serial = {loop.axis.data for loop in outline.loops if isinstance(loop, kernel.SerialOp)}
         buffers = map(buffer_of, outline.function.block.args)
         traffic = sum(estimate(buffer.size) * buffer.dtype.itemsize for buffer in buffers)
-        self.leaves_cache = 2 * traffic >= target.last_cache_bytes
+        self.leaves_cache = 3 * traffic >= 2 * target.last_cache_bytes
         """Whether the kernel's data is too much to stay in the last cache from one launch to the next."""
 
     def size(self, axis: str) -> int:

@@ -39,6 +39,8 @@ def schedule_few_rows(draft: Draft, target: GpuTarget) -> bool:
     single, stored = outline.size(first.rows) == 1, outline.reductions[-1].named.axes
     total, most_steps = (2 * _THREADS, 8) if single else (_THREADS, 16)
     columns = WIDEST_PANEL if single and outline.size(stored) >= _MANY_COLUMNS else _COLUMNS
+    # The activations of many rows would not fit in registers beside a long run of codes.
+    codes = _MOST_CODES // 4 if outline.size(first.rows) > 4 else _MOST_CODES
     across = min(columns, power_above(size)) // width
     draft.tiles |= {axis: layout(registers(outline.size([axis]))) for axis in first.rows}
     draft.tiles[column] = layout(*threads(across), vector(width))
@@ -46,7 +48,7 @@ def schedule_few_rows(draft: Draft, target: GpuTarget) -> bool:
         summed = {axis for op in outline.reductions for axis in op.axes.data} & panel.load.axes
         shared = max(outline.in_order(summed), key=lambda axis: panel.load.stride(axis) or 0)
         count = min(total // across, power_above(outline.size([shared])))
-        steps = _MOST_CODES // outline.size(panel.within) if shared != panel.step else _LOADS_IN_FLIGHT
+        steps = max(codes // outline.size(panel.within), 1) if shared != panel.step else _LOADS_IN_FLIGHT
         draft.tiles |= {axis: layout(registers(outline.size([axis]))) for axis in panel.within}
         unrolled = layout(registers(min(steps, most_steps, outline.size([panel.step]))))
         draft.tiles[panel.step] = unrolled
