@@ -39,8 +39,9 @@ def schedule_few_rows(draft: Draft, target: GpuTarget) -> bool:
     single, stored = outline.size(first.rows) == 1, outline.reductions[-1].named.axes
     total, most_steps = (2 * _THREADS, 8) if single else (_THREADS, 16)
     columns = WIDEST_PANEL if single and outline.size(stored) >= _MANY_COLUMNS else _COLUMNS
-    # The activations of many rows would not fit in registers beside a long run of codes.
-    codes = _MOST_CODES // 4 if outline.size(first.rows) > 4 else _MOST_CODES
+    # The activations of many rows would not fit in registers beside several words of narrow codes.
+    crowded = outline.size(first.rows) > 4 and outline.size(first.within) >= 8
+    codes = _MOST_CODES // 4 if crowded else _MOST_CODES
     across = min(columns, power_above(size)) // width
     draft.tiles |= {axis: layout(registers(outline.size([axis]))) for axis in first.rows}
     draft.tiles[column] = layout(*threads(across), vector(width))
