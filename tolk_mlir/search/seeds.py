@@ -12,6 +12,7 @@ from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import named_of
 from tolk_mlir.passes.schedule.choose import SchedulePass
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
+from tolk_mlir.passes.schedule.cpu.product import TASKS_PER_CORE
 from tolk_mlir.passes.schedule.cpu.vectors import vector_lanes
 from tolk_mlir.passes.schedule.draft import digits
 from tolk_mlir.passes.schedule.outline import Outline, cost
@@ -83,7 +84,9 @@ def _register_tiles(outline: Outline, target: Target, heuristics: SchedulePass) 
                     draft.stage_copy(panel, column)
                 parallel = [axis for axis in outline.independent if axis in named_of(panel).axes]
                 panels = outline.size(parallel) // draft.tile(column)
-                if panels < 2 * target.cores and row in outline.independent:
-                    draft.blocks[row] = draft.even_block(row, draft.size(row) // (2 * target.cores))
+                if panels < TASKS_PER_CORE * target.cores and row in outline.independent:
+                    draft.blocks[row] = draft.even_block(
+                        row, draft.size(row) // (TASKS_PER_CORE * target.cores)
+                    )
                     parallel.append(row)
                 yield "packed panel" if packs else "register tile", _finished(draft, parallel)
