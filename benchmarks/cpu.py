@@ -15,8 +15,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.fresh_rows import ALL_ROWS
 from benchmarks.measure import store
-from benchmarks.rows import CALL, GROUPS, ROWS
+from benchmarks.rows import CALL, DENSE, GROUPS
 from benchmarks.runners import RUNNERS
 
 US = "tolk"
@@ -72,8 +73,10 @@ def report(rows, figures):
     peers = [runner for runner in figures if runner != US]
     for group in GROUPS:
         unit, scale = ("µs", 1e6) if group == CALL else ("ms", 1e3)
-        if chosen := [row for row in rows if row.group == group]:
-            table(f"{group}, {unit}", chosen, figures, "seconds", scale, peers)
+        for dense in (False, True):
+            if chosen := [row for row in rows if row.group == group and row.dense == dense]:
+                kind = ", dense" * (dense and group != DENSE)
+                table(f"{group}{kind}, {unit}", chosen, figures, "seconds", scale, peers)
     if compilers := {runner: figures[runner] for runner in COMPILERS if runner in figures}:
         table("cold compile, ms", rows, compilers, "compile", 1e3, ["inductor"])
         for runner, found in compilers.items():
@@ -107,11 +110,11 @@ def parse_arguments():
         parser.error(f"there is no file {options.reuse}")
     options.chosen = [
         row
-        for row in ROWS.values()
+        for row in ALL_ROWS.values()
         if row.group in options.groups and (options.rows is None or options.rows.search(row.name))
     ]
     if options.rows and not options.chosen:
-        parser.error(f"no row matches; the rows are {'; '.join(ROWS)}")
+        parser.error(f"no row matches; the rows are {'; '.join(ALL_ROWS)}")
     return options
 
 

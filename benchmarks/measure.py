@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.rows import ROWS, Input, Row, as_list
+from benchmarks.fresh_rows import ALL_ROWS
+from benchmarks.rows import Input, Row, as_list
 from benchmarks.runners import RUNNERS
 
 TOLERANCES = {"float16": 4e-3, "float32": 2e-4, "float64": 1e-11}
@@ -23,7 +24,7 @@ SHORTEST_SAMPLE = 1e-4
 
 
 def _file(folder, row):
-    return Path(folder) / f"{list(ROWS).index(row.name)}.npz"
+    return Path(folder) / f"{list(ALL_ROWS).index(row.name)}.npz"
 
 
 def store(folder, row):
@@ -101,7 +102,7 @@ def main():
     first = Row("first", "", _first_compile, (Input((300, 300)),), None)
     next(RUNNERS[name](first, first.arrays()))()
     for row in rows:
-        print(json.dumps([row, measure(RUNNERS[name], ROWS[row], folder, float(budget))]), flush=True)
+        print(json.dumps([row, measure(RUNNERS[name], ALL_ROWS[row], folder, float(budget))]), flush=True)
 
 
 if __name__ == "__main__":

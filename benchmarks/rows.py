@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-FUSED, DENSE, UNTUNED, CALL = GROUPS = ("fused", "dense", "untuned", "call")
+FUSED, DENSE, UNTUNED, FRESH, CALL = GROUPS = ("fused", "dense", "untuned", "fresh", "call")
 
 
 class Input(NamedTuple):
@@ -32,6 +32,8 @@ class Row(NamedTuple):
     function: Callable
     inputs: tuple[Input, ...]
     dynamic: dict | None
+    dense: bool = False
+    """Whether it is a product or a convolution, which the peers leave to a tuned library."""
 
     def arrays(self):
         random = np.random.default_rng(0)
@@ -49,12 +51,12 @@ def as_list(results):
 ROWS: dict[str, Row] = {}
 
 
-def row(name, group, *inputs, dynamic=None):
+def row(name, group, *inputs, dynamic=None, dense=False, into=ROWS):
     """Add a row. An input given as a shape is normal float32."""
 
     def add(function):
         given = tuple(each if isinstance(each, Input) else Input(each) for each in inputs)
-        ROWS[name] = Row(name, group, function, given, dynamic)
+        into[name] = Row(name, group, function, given, dynamic, dense or group == DENSE)
         return function
 
     return add
@@ -111,11 +113,11 @@ def causal_attention(q, k, v):
     return softmax(np.where(np.tri(q.shape[-2], dtype=bool, like=q), scores, -np.inf)) @ v
 
 
-@row("matmul n x 512 x 512, at 300", UNTUNED, (300, 512), (512, 512), dynamic={"a": {0: "n"}})
-@row("matmul f64 512 cubed", UNTUNED, *[Input((512, 512), np.float64)] * 2)
-@row("20000 matmuls of 4x4x4", UNTUNED, (20000, 4, 4), (20000, 4, 4))
-@row("matmul 2048x8x2048", UNTUNED, (2048, 8), (8, 2048))
-@row("vector-matrix 2048x3000", UNTUNED, (2048,), (2048, 3000))
+@row("matmul n x 512 x 512, at 300", UNTUNED, (300, 512), (512, 512), dynamic={"a": {0: "n"}}, dense=True)
+@row("matmul f64 512 cubed", UNTUNED, *[Input((512, 512), np.float64)] * 2, dense=True)
+@row("20000 matmuls of 4x4x4", UNTUNED, (20000, 4, 4), (20000, 4, 4), dense=True)
+@row("matmul 2048x8x2048", UNTUNED, (2048, 8), (8, 2048), dense=True)
+@row("vector-matrix 2048x3000", UNTUNED, (2048,), (2048, 3000), dense=True)
 @row("64 matmuls of 128x64x128", DENSE, (64, 128, 64), (64, 64, 128))
 @row("matrix-vector 4096x4096", DENSE, (4096, 4096), (4096,))
 @row("matmul 1000x777x333", DENSE, (1000, 777), (777, 333))
@@ -138,7 +140,7 @@ def _windows(x, size, stride, fill=0):
     return sliding_window_view(padded, (size, size), axis=(-2, -1))[..., ::stride, ::stride, :, :]
 
 
-@row("conv 1x1, 4x256x14x14 to 512", UNTUNED, (4, 256, 14, 14), (512, 256, 1, 1))
+@row("conv 1x1, 4x256x14x14 to 512", UNTUNED, (4, 256, 14, 14), (512, 256, 1, 1), dense=True)
 @row("conv 3x3, 1x64x56x56 to 64", DENSE, (1, 64, 56, 56), (64, 64, 3, 3))
 def conv(x, weight):
     return np.einsum("nchwij,fcij->nfhw", _windows(x, weight.shape[-1], 1), weight, optimize=True)
@@ -149,12 +151,12 @@ def add(x, y):
     return x + y
 
 
-@row("conv 7x7 stride 2, 1x3x224x224 to 64", UNTUNED, (1, 3, 224, 224), (64, 3, 7, 7))
+@row("conv 7x7 stride 2, 1x3x224x224 to 64", UNTUNED, (1, 3, 224, 224), (64, 3, 7, 7), dense=True)
 def strided_conv(x, weight):
     return np.einsum("nchwij,fcij->nfhw", _windows(x, weight.shape[-1], 2), weight, optimize=True)
 
 
-@row("conv 3x3 in 8 groups, 2x128x28x28", UNTUNED, (2, 128, 28, 28), (128, 16, 3, 3))
+@row("conv 3x3 in 8 groups, 2x128x28x28", UNTUNED, (2, 128, 28, 28), (128, 16, 3, 3), dense=True)
 @row("depthwise conv 3x3, 2x96x56x56", UNTUNED, (2, 96, 56, 56), (96, 1, 3, 3))
 def grouped_conv(x, weight):
     channels, size = weight.shape[1:3]
@@ -204,13 +206,13 @@ def channels_last(x):
     return x.transpose(0, 2, 3, 1).copy()
 
 
-@row("a @ b.T 509x1021x509", UNTUNED, (509, 1021), (509, 1021))
+@row("a @ b.T 509x1021x509", UNTUNED, (509, 1021), (509, 1021), dense=True)
 def matmul_transposed(a, b):
     return a @ b.T
 
 
-@row("a.T @ b 32x100000x32", UNTUNED, (100000, 32), (100000, 32))
-@row("a.T @ b 768x512x768", UNTUNED, (512, 768), (512, 768))
+@row("a.T @ b 32x100000x32", UNTUNED, (100000, 32), (100000, 32), dense=True)
+@row("a.T @ b 768x512x768", UNTUNED, (512, 768), (512, 768), dense=True)
 def transposed_matmul(a, b):
     return a.T @ b
 

@@ -81,3 +81,29 @@ def rotary(x, cos, sin):
 
 def swiglu(gate, up):
     return jax.nn.silu(gate) * up
+
+
+def group_norm(x):
+    return jax.nn.silu(jax.nn.standardize(x, (2, 3, 4)))
+
+
+def log_sum_exp(x):
+    return jax.nn.logsumexp(x, 0)
+
+
+def fir(x, taps):
+    return jnp.correlate(x, taps)
+
+
+def argsort(x):
+    return jnp.argsort(x, stable=True)
+
+
+def lstm_gates(gates, cell):
+    keep, forget, new, show = jnp.split(gates, 4, -1)
+    cell = cell * jax.nn.sigmoid(forget) + jnp.tanh(new) * jax.nn.sigmoid(keep)
+    return jnp.tanh(cell) * jax.nn.sigmoid(show), cell
+
+
+def log_density(x, mean, spread):
+    return jax.scipy.stats.norm.logpdf(x, mean, spread + 1).sum()

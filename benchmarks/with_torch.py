@@ -106,3 +106,49 @@ def matmul_fp8(a, b):
         return a @ b.T
     one = torch.ones((), device=a.device)
     return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
+
+
+def group_norm(x):
+    return functional.silu(functional.group_norm(x.flatten(1, 2), x.shape[1])).view(x.shape)
+
+
+def log_sum_exp(x):
+    return torch.logsumexp(x, 0)
+
+
+def average_pool(x):
+    return functional.avg_pool2d(x, 2)
+
+
+def upsample(x):
+    return functional.interpolate(x, scale_factor=2)
+
+
+def fir(x, taps):
+    return functional.conv1d(x[None, None], taps[None, None])[0, 0]
+
+
+def nearest(points, centres):
+    return ((points[:, None] - centres[None]) ** 2).sum(-1).amin(-1)
+
+
+def embedding_bag(table, indices):
+    return functional.embedding_bag(indices, table)
+
+
+def argsort(x):
+    return torch.argsort(x, stable=True)
+
+
+def normalize_image(mean, image):
+    return (image.permute(2, 0, 1) / 255 - mean[:, None, None]).contiguous()
+
+
+def lstm_gates(gates, cell):
+    keep, forget, new, show = gates.chunk(4, -1)
+    cell = cell * forget.sigmoid() + new.tanh() * keep.sigmoid()
+    return cell.tanh() * show.sigmoid(), cell
+
+
+def log_density(x, mean, spread):
+    return torch.distributions.Normal(mean, spread + 1, validate_args=False).log_prob(x).sum()
