@@ -2,12 +2,13 @@
 
     python tests/pytorch/opinfo.py [--samples N] [--only REGEX] [--gradients] [--dynamic] [--device sim:sm_80]
 
-An entry passes if every sample does. The samples are spread evenly over the entry's own. The exit status is 1
-after a wrong result or a crash.
+An entry passes if every sample does. Fewer samples are spread evenly over the entry's own. The exit status is
+1 after a wrong result or a crash.
 """
 
 import argparse
 import copy
+import gc
 import re
 import sys
 import traceback
@@ -20,6 +21,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tolk_mlir import settings
 from tolk_mlir.outcome import TolkError, Unsupported
 
 ENTRIES = {
@@ -140,16 +142,17 @@ def run_sample(entry, sample, *, gradients=False, dynamic=False, device=None):
 
 
 def run_entry(name, samples, **how):
-    """The worst outcome of the entry's samples, and what there is to say of it."""
-    entry, worst = ENTRIES[name], ("passed", "")
+    """The outcome of each of the entry's samples, and what there is to say of it."""
+    entry = ENTRIES[name]
     torch.manual_seed(0)
     differentiable = bool(how.get("gradients")) and entry.supports_autograd
-    with warnings.catch_warnings(action="ignore"):
-        for sample in spread(list(entry.sample_inputs("cpu", torch.float32, differentiable)), samples):
-            worst = max(worst, run_sample(entry, sample, **how), key=lambda found: OUTCOMES.index(found[0]))
-            if worst[0] not in ("passed", "indeterminate"):
-                break
-    return worst
+    with (
+        warnings.catch_warnings(action="ignore"),
+        # Dynamo flushes the CPU's caches to time its guards, which takes as long as our compile.
+        mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0),
+    ):
+        chosen = spread(list(entry.sample_inputs("cpu", torch.float32, differentiable)), samples)
+        return [run_sample(entry, sample, **how) for sample in chosen]
 
 
 def main():
@@ -160,14 +163,20 @@ def main():
     parser.add_argument("--dynamic", action="store_true")
     parser.add_argument("--device")
     how = vars(parser.parse_args())
-    counts = Counter()
+    entries, samples = Counter(), Counter()
     for name in filter(re.compile(how.pop("only")).search, ENTRIES):
-        outcome, detail = run_entry(name, **how)
-        counts[outcome] += 1
-        print(f"{outcome:14}{name}  {detail}", flush=True)
-    print(", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))
-    return bool(counts["wrong"] + counts["crashed"])
+        found = run_entry(name, **how)
+        outcome, detail = max(found, key=lambda each: OUTCOMES.index(each[0]), default=("passed", ""))
+        counts = Counter(each for each, _ in found)
+        entries[outcome] += 1
+        samples += counts
+        print(f"{outcome:14}{name}  {counts[outcome]}/{len(found)}  {detail}", flush=True)
+    for unit, counts in (("entries", entries), ("samples", samples)):
+        print(f"{unit}:", ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))
+    return bool(entries["wrong"] + entries["crashed"])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    gc.freeze()
+    with settings.context(CACHELEVEL=0, PARALLEL=0):
+        sys.exit(main())

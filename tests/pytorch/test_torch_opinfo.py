@@ -18,4 +18,4 @@ WITH_GRADIENTS = """
 
 @pytest.mark.parametrize("name", [*FORWARD.split(), *WITH_GRADIENTS.split()])
 def test_entry(name):
-    assert run_entry(name, 2, gradients=name in WITH_GRADIENTS.split()) == ("passed", "")
+    assert set(run_entry(name, 2, gradients=name in WITH_GRADIENTS.split())) == {("passed", "")}
