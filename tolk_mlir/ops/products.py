@@ -64,6 +64,9 @@ def contract(
         kept = dict.fromkeys([*result, *(name for term in terms for name in term.labels)])
         terms.append(_multiplied(first, second, list(kept), extents))
     value, names = terms[0]
+    is_view = len(values) == 1 and extents.keys() == set(result)
+    if not is_view and not isinstance(value.ssa.owner, tolk.ContractOp | tolk.ReduceOp):
+        value = reduce("add", value, ())
     value = permute(value, [names.index(name) for name in result if name in names])
     return lift(
         reshape(value, [extents[name] for name in result]), common if dtype is None else dtype_of(dtype)

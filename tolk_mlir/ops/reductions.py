@@ -29,7 +29,8 @@ def reduce(kind: str, x: Operand, axes: Axes = None, keepdims: bool = False) -> 
     value = lift(x)
     chosen = tuple(sorted(axes_of(axes, value.ndim)))
     if not chosen:
-        return value
+        # A sum starts from 0.0, which takes the sign off a lone -0.0.
+        return value + 0.0 if kind == "add" and value.dtype.is_float else value
     shape = tuple(extent for axis, extent in enumerate(value.shape) if axis not in chosen)
     result = emit(tolk.ReduceOp, [value], value.dtype, shape, kind=combiner(kind, value.dtype), axes=chosen)
     return (
@@ -110,13 +111,17 @@ def scan(kind: str, x: Operand, axis: int = -1) -> Value:
     return moveaxis(scanned, -1, axis)
 
 
-def sort(x: Operand, axis: int = -1, descending: bool = False) -> tuple[Value, Value]:
-    """The values, and the position that each came from. The sort is stable, and NaN counts as greatest."""
+def sort(x: Operand, axis: int = -1, descending: bool = False, stable: bool = True) -> tuple[Value, Value]:
+    """The values, and the position that each came from. NaN counts as greatest.
+
+    The positions are always those of a stable sort. Unless `stable`, the values' zeros may trade signs.
+    """
     value = moveaxis(x, axis, -1)
     # Flipping before and after keeps equal elements in their order.
     value = flip(value, -1) if descending else value
     types = [Tensor(value.dtype, value.shape), Tensor(DType.I64, value.shape)]
-    values, positions = map(Value, current().emit(tolk.SortOp, [value.ssa], types).results)
+    ties = None if stable else "any"
+    values, positions = map(Value, current().emit(tolk.SortOp, [value.ssa], types, ties=ties).results)
     if descending:
         values, positions = flip(values, -1), number(value.shape[-1] - 1) - flip(positions, -1)
     return moveaxis(values, -1, axis), moveaxis(positions, -1, axis)
