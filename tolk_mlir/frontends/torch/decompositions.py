@@ -18,13 +18,18 @@ from tolk_mlir.frontends.torch.nodes import aten
 Table = dict[Any, Callable[..., Any]]
 
 
+def _length(difference: torch.Tensor, p: float) -> Any:
+    """Points with no coordinates are 0 apart, though they have no greatest coordinate."""
+    return torch.linalg.vector_norm(difference, p if difference.shape[-1] else 1, -1)
+
+
 def _distances(x: torch.Tensor, y: torch.Tensor, p: float, mode: int | None = None) -> Any:
-    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
+    return _length(x.unsqueeze(-2) - y.unsqueeze(-3), p)
 
 
 def _pairwise_distances(x: torch.Tensor, p: float = 2) -> Any:
     rows, columns = torch.triu_indices(len(x), len(x), 1, device=x.device)
-    return torch.linalg.vector_norm(x[rows] - x[columns], p, -1)
+    return _length(x[rows] - x[columns], p)
 
 
 def _for_each(function: Callable[..., Any], *arguments: Any, **options: Any) -> list[Any]:
