@@ -31,3 +31,9 @@ def test_whatever_is_proved_holds_at_every_point():
             proved += 1
             assert (~holds | (goal.evaluate(points) >= 0)).all(), (goal, facts)
     assert proved > 60
+
+
+def test_a_divisor_that_may_be_zero():
+    runs = minimum((n + 99) // 100, 8)
+    left_over = n - n // runs * runs
+    assert Prover([], []).proves(left_over // 4) and not Prover([], []).proves(runs - 1 - left_over)

@@ -194,6 +194,9 @@ class Prover:
                     yield most - value
             if self._prove(left, known, 0):
                 yield left - value if atom.kind == "mod" else value
+        elif atom.kind == "floordiv" and self._prove(left, known, 0):
+            # These two hold of a divisor of zero as well, whose quotient is zero.
+            yield from (value, left - right * value)
 
     def _by_definition(self, goal: Index, atom: Call, known: _Known, detours: int) -> bool:
         def holds_if(value: Index, *assumed: Index) -> bool:
