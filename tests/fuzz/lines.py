@@ -281,4 +281,5 @@ class Lines(Generator):
 
 def generate(seed, kind="any"):
     lines = Lines(seed, large=kind == "large")
+    lines.most_lines = 3 if kind == "short" else lines.most_lines
     return lines.products() if kind == "products" else lines.program()

@@ -5,6 +5,7 @@ import random
 import re
 import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import ml_dtypes
 import numpy as np
@@ -61,6 +62,7 @@ class Program:
         exec(self.source, scope)
         return scope["f"]
 
+    @cached_property
     def values(self):
         """Every variable after NumPy has run the program."""
         scope = {name: x.copy() for name, x in self.arguments.items()}

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from fuzz import STAGES, failure_of, shrink
+from guard_pages import run_fenced
 from lines import generate
 from programs import Program
 
@@ -23,12 +24,12 @@ def test_tracing_and_fusion(seed):
 
 @pytest.mark.parametrize("seed", range(200, 210))
 def test_tiles_and_device(seed, device):
-    assert_right(generate(seed), "tile", "device", device=device)
+    assert_right(generate(seed), "tile", "device", "fenced after", device=device)
 
 
 @pytest.mark.parametrize("seed", range(300, 310))
 def test_random_schedules(seed):
-    assert_right(generate(seed), "tile", "device", schedule=seed)
+    assert_right(generate(seed), "tile", "device", "strided", "fenced before", "fenced after", schedule=seed)
 
 
 def test_a_planted_fault_is_found_at_its_stage(monkeypatch):
@@ -36,6 +37,15 @@ def test_a_planted_fault_is_found_at_its_stage(monkeypatch):
     monkeypatch.setattr("tolk_mlir.passes.tiling.tiler.identity", lambda kind, dtype: dtype.scalar(0))
     program = Program({"a0": -np.arange(1, 38, dtype=np.float32)}, ("v0 = a0.max()",), ("v0",))
     assert failure_of(program)[:2] == ("tile", "mismatch")
+
+
+def test_a_planted_overrun_is_found():
+    """The kernel is told of one element more than its output has."""
+    program = tk.jit(lambda x: -x, dynamic={"x": {0: "n"}}).lower(np.ones(9, np.float32)).program
+    source, result = program.buffers
+    short = replace(program, buffers=(source, replace(result, shape=(result.shape[0] - 1,))))
+    with pytest.raises(AssertionError, match="past the end"):
+        run_fenced(short, [np.ones(9, np.float32)], at_end=True)
 
 
 def test_a_failure_shrinks_to_its_line():
@@ -60,3 +70,22 @@ def test_an_index_is_checked_even_where_its_value_does_not_matter(source, device
     gather = tk.jit(eval(f"lambda x, i: ({source})[i]", {"np": np}), device=device)
     with pytest.raises(IndexError):
         gather(np.ones(4, np.float32), np.int64([0, 4, 1]))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x.sum(())",
+        "x[0, 0].sum()",
+        "x.mean(())",
+        "np.einsum('ij->i', x)",
+        "np.einsum('ij->ji', x)",
+        "np.einsum('ij,ij->ij', x, -x)",
+        "x @ -x.T",
+        "np.tensordot(x, -x, 0)",
+        "np.outer(x, -x)",
+    ],
+)
+def test_a_sum_of_one_term_starts_from_zero(source):
+    function, x = eval(f"lambda x: {source}", {"np": np}), np.full((3, 1), -0.0, np.float32)
+    assert np.array_equal(np.signbit(tk.jit(function)(x)), np.signbit(function(x)))

@@ -4,8 +4,9 @@ import re
 
 import numpy as np
 import pytest
-from tile_harness import RUNNABLE, fenced, load, lower, module_text, type_of
+from tile_harness import RUNNABLE, load, lower, module_text, type_of
 
+from tests.fuzz.guard_pages import fenced
 from tolk_mlir.lowering import cpu
 from tolk_mlir.targets import get_target
 

@@ -4,8 +4,9 @@ import random
 
 import numpy as np
 import pytest
-from tile_harness import RUNNABLE, fenced, load, module_text
+from tile_harness import RUNNABLE, load, module_text
 
+from tests.fuzz.guard_pages import fenced
 from tolk_mlir.algebra.index import Index, bit_length, maximum, minimum
 
 N = 11

@@ -1,9 +1,5 @@
-"""Compiles one hand-written tile function, and gives it arrays that end at a page which cannot be touched."""
+"""Compiles one hand-written tile function."""
 
-import ctypes
-import mmap
-
-import numpy as np
 from xdsl.context import Context
 
 from tolk_mlir.algebra.dtypes import DType
@@ -51,16 +47,3 @@ def lower(text, target="host", **options):
 
 def load(text, target="host", **options):
     return get_device("cpu").load(cpu.build_program(lower(text, target, **options), get_target(target)))
-
-
-def fenced(array, at_end=True):
-    """A copy whose last byte, or else whose first, is next to an unmapped page."""
-    pages = -(-array.nbytes // mmap.PAGESIZE)
-    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
-    for page in (0, pages + 1):
-        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    start = (pages + 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
