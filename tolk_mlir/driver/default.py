@@ -35,6 +35,8 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
         "least_workgroups": value(settings.TC_MIN_GLOBALS),
         "allow_tf32": value(settings.ALLOW_TF32),
     }
+    any_core = on_gpu and value(settings.TC) == 1 and value(settings.TC_SELECT) < 0
+    few_rows_on_cores = any_core and value(settings.TC_OPT) >= 2 and value(settings.MV)
     # Each line is  Step("pass-name", target=name, option=value(settings.X)),  or  *when(on_gpu, Step(...)),
     steps: list[Step] = [
         # Graph.
@@ -43,6 +45,8 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
         Step("tolk-guard-indices"),
         Step("tolk-simplify"),
         Step("tolk-online-softmax"),
+        *when(few_rows_on_cores, Step("tolk-narrow-factors")),
+        *when(any_core, Step("tolk-arrange-windows", allow_tf32=value(settings.ALLOW_TF32))),
         *when(
             value(settings.SPLIT_REDUCEOP),
             Step(
@@ -56,13 +60,13 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
         ),
         Step("tolk-legalize-dtypes", emulated=value(settings.EMULATED_DTYPES)),
         # Kernel.
-        Step("tolk-fuse", max_buffers=value(settings.MAX_KERNEL_BUFFERS)),
+        Step("tolk-fuse", max_buffers=value(settings.MAX_KERNEL_BUFFERS), sort_networks=not on_gpu),
         Step("kernel-state-precision"),
         Step("kernel-merge-axes", windows=not on_gpu),
         Step("kernel-share-reciprocals"),
         *when(not on_gpu, Step("kernel-widen-factors")),
         *when(on_gpu and value(settings.TC_SELECT) < 0, Step("kernel-widen-factors", only_fp8=True)),
-        *when(on_gpu, Step("kernel-flatten-products")),
+        *when(on_gpu, Step("kernel-flatten-products", few_rows_on_cores=few_rows_on_cores)),
         Step("kernel-plan-memory", share=not value(settings.NO_MEMORY_PLANNER)),
         *when(
             value(settings.BEAM) > 0,
@@ -98,6 +102,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
             Step("tile-arrange-tasks"),
             Step("tile-share-matrices"),
             Step("tile-pipeline"),
+            Step("tile-preload"),
             Step("tile-take-turns"),
             Step("tile-check-limits", target=name),
         ),

@@ -147,10 +147,14 @@ class ScanOp(GraphOp):
 
 @irdl_op_definition
 class SortOp(SyntaxOp):
-    """A stable, ascending sort along the last axis, with NaN last: the values, and where each came from."""
+    """A stable, ascending sort along the last axis, with NaN last: the values, and where each came from.
+
+    With `ties any`, the zeros among the values may come in any order of their signs.
+    """
 
     name = "tolk.sort"
-    SYNTAX = "% : types"
+    SYNTAX = "% {ties $ties} : types"
+    ties = prop_def(WordAttr)
     input = operand_def(TensorType)
     values = result_def(TensorType)
     positions = result_def(TensorType)
@@ -159,6 +163,7 @@ class SortOp(SyntaxOp):
     def verify_(self) -> None:
         tensor = tensor_of(self.input)
         require(tensor.shape, "a scalar has no axis to sort")
+        require(self.ties.data in (None, "any"), "ties can only be any")
         expected = [tensor, Tensor(DType.I64, tensor.shape)]
         require(
             list(map(tensor_of, self.results)) == expected, f"the results are {expected[0]}, {expected[1]}"

@@ -201,7 +201,8 @@ implements(np.nanargmin)(partial(_without_nan, np.argmin, math.inf))
 def _sorted(
     part: int, a: Tracer, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None
 ) -> Value:
-    return reductions.sort(ravel(a) if axis is None else a, axis or 0)[part]
+    stable = bool(stable) or kind in ("stable", "mergesort")
+    return reductions.sort(ravel(a) if axis is None else a, axis or 0, stable=stable)[part]
 
 
 def _partitioned(
@@ -225,7 +226,8 @@ def _sorted_rows(a: Tracer, axis: Any) -> tuple[Value, Index]:
     axes, count = axes_of(axis, a.ndim), reductions.count(a.value, axis)
     moved = movement.moveaxis(a, axes, range(-len(axes), 0))
     reductions.require_elements(a.value, axis, "cannot take a quantile of no elements")
-    return reductions.sort(movement.reshape(moved, (*moved.shape[: a.ndim - len(axes)], count)))[0], count
+    rows = movement.reshape(moved, (*moved.shape[: a.ndim - len(axes)], count))
+    return reductions.sort(rows, stable=False)[0], count
 
 
 def _with_nan(result: Value, rows: Value, a: Tracer, axis: Any, keepdims: bool) -> Value:

@@ -55,7 +55,8 @@ class Evaluation:
             case tolk.OnlineContractOp():
                 return self._online_contract(op, *operands)
             case tolk.SortOp():
-                return _sort(operands[0])
+                values, positions = _sort(operands[0])
+                return [values.or_either_zero() if op.ties.data else values, positions]
             case tolk.GatherOp():
                 return [self._gather(op, operands[0], operands[1:])]
             case tolk.ScatterOp():

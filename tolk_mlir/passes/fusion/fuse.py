@@ -26,10 +26,11 @@ from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.dialects.provenance import fused
 from tolk_mlir.dialects.tolk import tensor_of
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
-from tolk_mlir.passes.fusion import sort
+from tolk_mlir.passes.fusion import merge_sort
 from tolk_mlir.passes.fusion.builder import KernelBuilder, distinct_name
 from tolk_mlir.passes.fusion.emit import GroupEmitter
 from tolk_mlir.passes.fusion.groups import Group
+from tolk_mlir.passes.fusion.network_sort import Network, network_for
 from tolk_mlir.passes.fusion.planner import Planner, stored_as
 from tolk_mlir.passes.fusion.storage import Slot, Step, coalesce
 from tolk_mlir.support import remarks
@@ -47,6 +48,8 @@ class FusePass(ModulePass):
     """Whether a launch's location names every node that it computes; its kernel's name only the first
     launch's.
     """
+    sort_networks: bool = False
+    """Whether a sort of known length may be a sorting network, which suits vectors, and not a merge sort."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         block = op.body.block
@@ -57,7 +60,7 @@ class FusePass(ModulePass):
             for kept, objection in reversed(planner.objections):
                 message = f"{_name(kept.results[-1])} is kept in memory: {objection}"
                 remarks.emit(self.name, message, location_of(kept))
-            block.insert_ops_before(_Program(function, planner, names, self.list_nodes).build(), function)
+            block.insert_ops_before(_Program(function, planner, names, self).build(), function)
             block.erase_op(function)
 
 
@@ -87,8 +90,8 @@ def _name(value: SSAValue) -> str:
 
 
 class _Program:
-    def __init__(self, function: tolk.FuncOp, planner: Planner, names: set[str], list_nodes: bool) -> None:
-        self.function, self.planner, self.names, self.list_nodes = function, planner, names, list_nodes
+    def __init__(self, function: tolk.FuncOp, planner: Planner, names: set[str], options: FusePass) -> None:
+        self.function, self.planner, self.names, self.options = function, planner, names, options
         self.symbols = function.symbols
         self.block = Block(arg_types=function.block.arg_types)
         self.slots: dict[SSAValue, Slot] = {}
@@ -167,19 +170,38 @@ class _Program:
         return step
 
     def _sort(self, op: tolk.SortOp) -> list[Step]:
+        wanted = [value for value in op.results if value in self.planner.wanted]
+        network = network_for(op, op.positions in wanted) if self.options.sort_networks else None
+        return self._network_sort(op, wanted, network) if network else self._merge_sort(op, wanted)
+
+    def _network_sort(self, op: tolk.SortOp, wanted: list[SSAValue], network: Network) -> list[Step]:
+        source, keys = self.slot(op.input), Slot("keys", network.keys, Storage.TEMPORARY)
+        end = partial(network.end, [value is op.values for value in wanted])
+        return [
+            Step(op, [source], [keys], network.begin),
+            *(
+                Step(op, [], [keys], emit, reads_output=True, repeat=times)
+                for emit, times in network.passes()
+            ),
+            Step(op, [keys, source][: 1 + network.stable], list(map(self.slot, wanted)), end),
+        ]
+
+    def _merge_sort(self, op: tolk.SortOp, wanted: list[SSAValue]) -> list[Step]:
         shape = tensor_of(op.input).shape
         carried = op.results if op.positions in self.planner.wanted else [op.values]
         work = {
             value: Slot(name, Tensor(tensor_of(value).dtype, (Index.of(2), *shape)), Storage.TEMPORARY)
             for value, name in zip(carried, ("keys", "origins"), strict=False)
         }
-        slots = list(work.values())
-        wanted = [value for value in op.results if value in self.planner.wanted]
+        slots, rounds = list(work.values()), merge_sort.rounds(shape)
         return [
-            Step(op, [self.slot(op.input)], slots, partial(sort.begin, shape)),
-            Step(op, [], slots, partial(sort.merge, shape), reads_output=True, repeat=sort.rounds(shape)),
+            Step(op, [self.slot(op.input)], slots, partial(merge_sort.begin, shape)),
+            Step(op, [], slots, partial(merge_sort.merge, shape), reads_output=True, repeat=rounds),
             Step(
-                op, [work[value] for value in wanted], list(map(self.slot, wanted)), partial(sort.end, shape)
+                op,
+                [work[value] for value in wanted],
+                list(map(self.slot, wanted)),
+                partial(merge_sort.end, shape),
             ),
         ]
 
@@ -218,7 +240,9 @@ class _Program:
             self.kernels[signature] = function
         buffers = [self._buffer(slot) for slot in parameters]
         fields: dict[str, Any] = {"kernel": self.kernels[signature].sym_name.data, "repeat": step.repeat}
-        location = fused(step.op.location, *build.sources.values()) if self.list_nodes else step.op.location
+        location = step.op.location
+        if self.options.list_nodes:
+            location = fused(location, *build.sources.values())
         self.block.add_op(kernel.LaunchOp.make(buffers, (), location, **fields))
 
 

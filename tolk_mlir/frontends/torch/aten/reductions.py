@@ -134,7 +134,7 @@ _reduces("cumprod")(partial(_scan, "mul"))
 
 @_reduces("sort")
 def _sort(out: Result, x: Value, dim: int = -1, descending: bool = False, stable: Any = None) -> Pair:
-    return sort(x, dim, descending)
+    return sort(x, dim, descending, bool(stable))
 
 
 @_reduces("topk")
