@@ -3,9 +3,13 @@
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+
+from tolk_mlir.support.interning import interned
 
 
 @pytest.mark.parametrize(
@@ -21,3 +25,16 @@ def test_it_holds_and_leaves_no_process(scenario, count):
     assert process.returncode == 0, errors
     with pytest.raises(ProcessLookupError):
         os.killpg(process.pid, 0)
+
+
+def test_threads_that_miss_at_once_get_one_object():
+    both_inside = threading.Barrier(2)
+
+    @interned
+    def make(key):
+        both_inside.wait(60)
+        return object()
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(make, ["key", "key"])
+    assert first is second is make("key")

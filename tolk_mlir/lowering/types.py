@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
 
 from xdsl.dialects import builtin, llvm
 from xdsl.ir import Attribute
 
 from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.support.interning import interned
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -45,19 +45,19 @@ class Type:
         return str(self.attribute)
 
 
-@cache
+@interned
 def _vector(element: Type, lanes: int) -> Type:
     if lanes == 1:
         return element
     return Type(builtin.VectorType(element.attribute, [lanes]), element.kind, element.bits, lanes, (element,))
 
 
-@cache
+@interned
 def integer(bits: int) -> Type:
     return Type(builtin.IntegerType(bits), "int", bits)
 
 
-@cache
+@interned
 def pointer(space: int) -> Type:
     """A pointer into an address space; 0 is the generic one."""
     return Type(
@@ -65,7 +65,7 @@ def pointer(space: int) -> Type:
     )
 
 
-@cache
+@interned
 def struct(*fields: Type) -> Type:
     attribute = llvm.LLVMStructType.from_type_list([field.attribute for field in fields])
     return Type(attribute, "struct", 0, 1, fields)

@@ -6,7 +6,6 @@ import ctypes
 import os
 from collections.abc import Callable
 from ctypes import c_char, c_char_p, c_int, c_uint8, c_void_p, py_object
-from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from tolk_mlir.artifact.support import ALLOCATOR, CALL, FORGET_THREADS, Call
 from tolk_mlir.runtime.cpu.loader import load_object
+from tolk_mlir.support.interning import interned
 
 KEPT_BYTES = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8, 2 << 30)
 """The most memory that is kept for reuse after the arrays in it are released."""
@@ -73,4 +73,4 @@ class Support:
         return function
 
 
-load_support = cache(Support)
+load_support = interned(Support)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from cuda.bindings import driver
@@ -23,6 +22,7 @@ from tolk_mlir.outcome import (
     Severity,
 )
 from tolk_mlir.runtime.cuda import unavailable
+from tolk_mlir.support.interning import interned
 
 _HARMLESS = {
     **dict.fromkeys(
@@ -181,4 +181,4 @@ def _drain(items: list[Any]) -> Any:
         return
 
 
-get_context = cache(Context)
+get_context = interned(Context)
