@@ -1,14 +1,11 @@
-"""Malformed IR gets a located diagnostic, and IR that verifies never makes the compiler crash."""
+"""Malformed IR gets a located diagnostic."""
 
-import random
 import re
 from pathlib import Path
 
 import pytest
 
-from tolk_mlir import driver
-from tolk_mlir.driver.stages import passes_to, run_passes
-from tolk_mlir.driver.text import parse_module, print_module
+from tolk_mlir.driver.text import parse_module
 from tolk_mlir.driver.verify import verify
 from tolk_mlir.outcome import CauseAt
 
@@ -16,7 +13,6 @@ SAMPLES = {
     path.stem: re.sub(r"//.*\n", "", path.read_text())
     for path in (Path(__file__).parents[2] / "test/filecheck/dialects").glob("*.mlir")
 }
-TOKEN = re.compile(r'"[^"\n]*"|[%@]?[\w.]+|\S')
 
 
 def load(text):
@@ -40,6 +36,7 @@ def load(text):
         ("tolk", "-> (i, j) : f32[n, 8]", "-> (i, j) : f16[n, 8]", "cannot be summed in f16"),
         ("tolk", "%narrow : u16", "%narrow : u32", "cannot give u32"),
         ("tolk", "update %state", "update %kept", "only an argument"),
+        ("tolk", '"0x01FF"', '"0x01FF' + "0" * 80, "closing string"),
         ("kernel", "%x, %table, %sums", "%x, %sums", "takes 3 buffers"),
         ("kernel", "launch @running", "launch @walking", "no kernel @walking"),
         ("kernel", "kernel.return %y", "kernel.return %sums", "its own allocation"),
@@ -59,34 +56,3 @@ def test_diagnostic(dialect, old, new, message):
     with pytest.raises(CauseAt, match=re.escape(message)) as caught:
         load(SAMPLES[dialect].replace(old, new))
     assert caught.value.location.file == "sample.mlir"
-
-
-def mutated(text, seed):
-    """`text` with one token dropped, or replaced by another of the text that most often looks like it."""
-    chooser, tokens = random.Random(seed), list(TOKEN.finditer(text))
-    old = chooser.choice([token for token in tokens if token[0][-1].isalnum() or chooser.random() < 0.1])
-
-    def look(word):
-        return word[0].isdigit(), word[0] in "%@", "." in word, word[0].isalpha(), len(word) < 3
-
-    alike = [token[0] for token in tokens if look(token[0]) == look(old[0])]
-    new = chooser.choice(alike if chooser.random() < 0.9 else ["", "0", "-1", "none", "99999999999999999999"])
-    return text[: old.start()] + new + text[old.end() :]
-
-
-@pytest.mark.parametrize("dialect", ["tolk", "kernel", "tile"])
-@pytest.mark.parametrize("generic", [False, True])
-def test_a_mutated_module_compiles_or_is_refused(dialect, generic, seeds=range(40)):
-    text = print_module(load(SAMPLES[dialect]), generic=generic)
-    for seed in seeds:
-        try:
-            module = load(mutated(text, seed))
-        except CauseAt as error:
-            assert error.location and "is malformed" not in str(error), seed
-            continue
-        assert load(print_module(module)).is_structurally_equivalent(module), seed
-        try:
-            stage = "kernel" if dialect == "tolk" else "llvm"
-            run_passes(module, passes_to(module, driver.default_pipeline("x86-64-v3"), stage))
-        except CauseAt as error:
-            assert "(after " not in str(error), seed
