@@ -22,7 +22,7 @@ from tolk_mlir.lowering.math import lower_math
 from tolk_mlir.lowering.memory import Access, Pointer
 from tolk_mlir.lowering.placement import Placement
 from tolk_mlir.lowering.scans import expand_scan
-from tolk_mlir.lowering.tiles import Dimensions, Register, Tile
+from tolk_mlir.lowering.tiles import Dimensions, OnDemand, Register, Tile
 from tolk_mlir.lowering.types import I8, I32, I64, memory_type, register_type
 
 _CACHE_LINE = 64
@@ -176,10 +176,21 @@ class Expansion:
         access = Access(
             self.backend, self.placement(op), pointer, op.offset.data, condition, merge=self.merge_accesses
         )
+        if self._is_read_by_steps(op) and (lazy := access.load_on_demand()):
+            return lazy
         loaded = access.load()
         if op.named.dtype is DType.BOOL:
             return self.dimensions.tile(op.named.axes, lambda register: self.b.ne(loaded[register], 0))
         return loaded
+
+    def _is_read_by_steps(self, op: tile.LoadOp) -> bool:
+        """Whether the load is a factor of an unrolled dot that follows it at once."""
+        user, following = op.result.get_user_of_unique_use(), op.next_op
+        following = following.next_op if isinstance(following, tile.LoadOp) else following
+        if not isinstance(user, tile.DotOp) or user is not following or self.backend.threads > 1:
+            return False
+        factor = op.result in (user.left, user.right) and op.named.dtype is not DType.BOOL
+        return factor and len(self.dimensions.registers(user.summed)) > 1
 
     def _store(self, op: tile.StoreOp) -> None:
         dtype, dims = named_of(op.value)
@@ -234,7 +245,11 @@ class Expansion:
         left, right, addend = (self.tiles[operand] for operand in op.operands)
         registers = dimensions.registers(dims)
         totals = [addend[register] for register in registers]
+        in_steps = all(isinstance(factor.registers, OnDemand) for factor in (left, right))
         for step in dimensions.registers(op.summed):
+            if in_steps:
+                # LLVM would move later steps' loads up here, and spill accumulators to make room.
+                b.asm("", "~{memory}", [])
             for i, register in enumerate(registers):
                 at = {**register, **step}
                 totals[i] = b.fma(

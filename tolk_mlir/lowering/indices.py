@@ -195,6 +195,10 @@ class Indices:
             quotient = b.binary("ashr", left, divisor.constant.bit_length() - 1)
             if atom.kind == "mod":
                 return left & divisor - 1
+        elif self._is_short_division(atom, left):
+            # Not knowing the range, LLVM would take the high half of a full product and correct it.
+            shift = _SMALL.bit_length() + int(atom.args[1]).bit_length()
+            quotient = left * -(-(1 << shift) // int(atom.args[1])) >> shift
         elif self.ranges.nonnegative(atom.args[0]):
             quotient = b.binary("udiv", left, divisor)
         else:
@@ -202,6 +206,12 @@ class Indices:
             sign = b.binary("ashr", left, width.bits - 1)
             quotient = b.binary("udiv", left ^ sign, divisor) ^ sign
         return left - quotient * divisor if atom.kind == "mod" else b.select(right > 0, quotient, 0)
+
+    def _is_short_division(self, atom: Call, left: Value) -> bool:
+        """Whether a multiplication by the divisor's rounded reciprocal is exact, and fits in 64 bits."""
+        numerator, divisor = atom.args
+        positive = divisor.is_constant and int(divisor) > 0 and self.ranges.nonnegative(numerator)
+        return positive and left.type is I64 and self.is_small(numerator, divisor)
 
 
 def _outermost_first(value: Value) -> tuple[int, int]:

@@ -105,6 +105,12 @@ class Access:
             loaded.update(zip((tuple(register.values()) for register in registers), vectors, strict=True))
         return self.dimensions.tile(self.dims, lambda register: loaded[tuple(register.values())])
 
+    def load_on_demand(self) -> Tile | None:
+        """A tile that loads each register where it is first read, unless they are better loaded together."""
+        if self.condition or self._contiguous_dimension(near=_WIDEST_SPREAD):
+            return None
+        return self.dimensions.tile_on_demand(self.dims, lambda at: self._load_all([self._site_of(at)])[0])
+
     def store(self, tile: Tile) -> None:
         b = self.b
         along = self._contiguous_dimension(near=1)

@@ -34,6 +34,16 @@ class Tile:
         return self.registers[tuple([register[dim] for dim in self.dims])]
 
 
+class OnDemand(dict[tuple[int, ...], Value]):
+    """The registers of a tile, each of which is made when it is first read."""
+
+    def __init__(self, make: Callable[[tuple[int, ...]], Value]) -> None:
+        self._make = make
+
+    def __missing__(self, key: tuple[int, ...]) -> Value:
+        return self.setdefault(key, self._make(key))
+
+
 class Dimensions:
     """The layouts of one function, worked out for the thread whose `lane` and `warp` numbers are given."""
 
@@ -60,6 +70,10 @@ class Dimensions:
     def tile(self, dims: frozenset[str], value_at: Callable[[Register], Value]) -> Tile:
         order, registers = self._table(dims)
         return Tile(order, {tuple(register.values()): value_at(register) for register in registers})
+
+    def tile_on_demand(self, dims: frozenset[str], value_at: Callable[[Register], Value]) -> Tile:
+        order, _ = self._table(dims)
+        return Tile(order, OnDemand(lambda key: value_at(dict(zip(order, key, strict=True)))))
 
     def tile_of(self, dims: frozenset[str], values: Iterable[Value]) -> Tile:
         """The tile with the first few of `values`, in the order of `registers`."""

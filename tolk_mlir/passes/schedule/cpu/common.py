@@ -82,7 +82,7 @@ class CpuDraft(Draft):
             other: digits(min(lanes, self.size(other))) for other in [other for other in others if other][:1]
         }
 
-    def stage_copy(self, value: SSAValue, along: str | None = None) -> None:
+    def stage_copy(self, value: SSAValue, along: str | None = None, whole_lines: bool = False) -> None:
         """Stage `value` by vectors along an axis: the one given, or the one that is cheapest to read."""
         dtype, axes = named_of(value)
         loads, lanes = self.outline.loads_under(value), self.lanes(dtype)
@@ -96,7 +96,8 @@ class CpuDraft(Draft):
             across = self.transposes(loads, along, lanes)
             own = self.tiles.get(along, ())
             is_vector = bool(own) and own[-1:] == self.vectors(along, lanes, 1)
-            tiles |= {**across, along: own if is_vector and not across else self.vectors(along, lanes, 1)}
+            count = max(CACHE_LINE // self.target.vector_bytes, 1) if whole_lines and not across else 1
+            tiles |= {**across, along: own if is_vector and not across else self.vectors(along, lanes, count)}
         self.staged[value] = tiles
 
     def granule(self, axis: str) -> int:

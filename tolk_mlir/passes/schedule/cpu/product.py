@@ -6,7 +6,12 @@ into blocks only when a panel of its whole length would not fit.
 
 from __future__ import annotations
 
+import math
+from functools import cached_property, partial
+from itertools import product
+
 from tolk_mlir.algebra.actions import Action
+from tolk_mlir.algebra.index import estimate, variables_of
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import named_of
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
@@ -17,6 +22,7 @@ from tolk_mlir.passes.schedule.cpu.register_tile import (
     best_register_tile,
     epilogue_accesses,
     footprint,
+    is_as_good_as_packed,
     plain_load,
     rows_need_copying,
     step_cost,
@@ -24,16 +30,20 @@ from tolk_mlir.passes.schedule.cpu.register_tile import (
 from tolk_mlir.passes.schedule.draft import digits
 from tolk_mlir.passes.schedule.outline import cost
 from tolk_mlir.passes.schedule.panels import panel_of
+from tolk_mlir.targets.description import CACHE_LINE
 
-WIDEST_PANEL = 512
+WIDEST_PANEL = 4096
 FEW_ROWS = 24
 """Up to here a factor is read too few times to repay packing it."""
 STREAMED_DEPTH = 8
+MOST_STEPS = 9
 LIGHT_EPILOGUE = 8
 LONG_SUM = 256
 """From here, turning a ragged tile in registers as it is stored costs less than a trip through scratch."""
 TASKS_PER_CORE = 6
-ROWS_IN_SCRATCH = 96
+NEW_RUN = 64
+"""The multiplications of vectors that are lost where a row of the result starts in a new place."""
+ROWS_IN_SCRATCH = 48
 """Rows whose results, or copies, wait in scratch at once, when taking fewer does not mean packing again."""
 MOST_ROWS_IN_TASK = 1024
 ROWS_THAT_WAIT = 384
@@ -55,6 +65,7 @@ class _Product:
         self.rows = sorted(rows, key=lambda axis: axis == tile.row)
         self.budget = draft.target.l2_bytes // 2 // op.named.dtype.itemsize
         """The elements of a panel."""
+        self._steps = 1
 
     def plan(self) -> None:
         draft, outline, tile = self.draft, self.outline, self.tile
@@ -63,10 +74,11 @@ class _Product:
         dense = all(load.stride(column) in (0, 1) for load in outline.loads_under(tile.panel))
         few_rows = outline.size(self.rows) <= FEW_ROWS
         draft.order = [*self.summed, *self.rows, column] if dense else [*self.rows, column, *self.summed]
-        if not dense or not (few_rows or self._is_as_good_as_packed() or not draft.may_stage(tile.panel)):
+        packed = is_as_good_as_packed(draft, self.op, tile.panel, column, draft.tile(column))
+        if not dense or not (few_rows or packed or not draft.may_stage(tile.panel)):
             draft.stage_copy(tile.panel, column)
         if rows_need_copying(draft, self.op, tile.broadcast):
-            draft.stage_copy(tile.broadcast)
+            draft.stage_copy(tile.broadcast, whole_lines=True)
 
         stored = panel_of(outline, self.op)
         stored = stored if stored and stored.columns[0] == column else None
@@ -74,9 +86,11 @@ class _Product:
         width = self._stream_panel() if streams else self._cut_sum()
         if inner in draft.blocks or not self._has_light_epilogue():
             self._stage_result()
+        if streams or self._window() > 1:
+            self._unroll(STREAMED_DEPTH if streams else self._window())
         in_scratch = not draft.staged.keys().isdisjoint((self.op.result, tile.broadcast))
         most_rows = ROWS_IN_SCRATCH if in_scratch and inner not in draft.blocks else MOST_ROWS_IN_TASK
-        self._share_out(width, most_rows, 1 if streams else TASKS_PER_CORE)
+        self._share_out(width, most_rows, streams)
         if stored:
             follow_storage(draft, stored)
         elif not streams:
@@ -85,38 +99,56 @@ class _Product:
     def _overlap(self) -> None:
         """Fetch the next panel during this one, if it is far away and few rows share the wait for it."""
         draft, tile, inner = self.draft, self.tile, self.summed[-1]
-        along = inner if inner in draft.blocks else tile.column
+        cut = (axis for axis in (inner, *reversed(draft.parallel)) if axis in named_of(tile.panel).axes)
+        blocks = dict.fromkeys(draft.parallel, 1) | draft.blocks
+        along = next((axis for axis in cut if blocks.get(axis, math.inf) < draft.size(axis)), None)
         far = any(footprint(load) > draft.target.l2_bytes for load in self.outline.loads_under(tile.panel))
-        if far and self.outline.size(self.rows) <= ROWS_THAT_WAIT and draft.blocks[along] < draft.size(along):
+        if far and self.outline.size(self.rows) <= ROWS_THAT_WAIT and along:
             draft.others.append(Action.of("overlap", self.outline.name(tile.panel), along))
             # Working out the address must be little beside the step's multiplications.
-            if tile.rows * tile.vectors < 16:
-                draft.tiles[inner] = digits(2)
+            if tile.rows * tile.vectors < 16 and self._steps == 1 and draft.size(inner) % 2 == 0:
+                self._unroll(2)
 
-    def _is_as_good_as_packed(self) -> bool:
-        """Whether the panel, where it lies, is small, or one tile wide, or a sliding window."""
-        load, draft = plain_load(self.draft, self.tile.panel), self.draft
-        if load is None:
-            return False
-        reach = sum(abs(load.stride(axis) or 0) * draft.size(axis) for axis in self.summed)
-        slides = self.outline.size(load.axes) * load.dtype.itemsize > 2 * footprint(load)
-        narrow = reach <= draft.tile(self.tile.column) * self.outline.size(self.summed)
-        return slides or narrow or reach * load.dtype.itemsize <= draft.target.l1_bytes
+    def _unroll(self, steps: int) -> None:
+        """Take several steps of the sum at once, in the product but not in the copies that feed it."""
+        draft, inner, self._steps = self.draft, self.summed[-1], steps
+        if self.op.result in draft.staged:
+            draft.staged[self.op.result] = {**draft.staged[self.op.result], inner: digits(steps)}
+        else:
+            draft.tiles[inner] = digits(steps)
+
+    def _window(self) -> int:
+        """The steps that a window's offsets take to repeat, so that so many need only one division."""
+        inner, load = self.summed[-1], plain_load(self.draft, self.tile.broadcast)
+        calls = [call for call in load.op.offset.data.calls() if inner in variables_of(call)] if load else []
+        periods = [estimate(call.args[1]) for call in calls if call.args[0].atom == inner]
+        return max((period for period in periods if 0 < period <= MOST_STEPS), default=1)
 
     def _stream_panel(self) -> int:
         """A panel that comes straight from memory is read fastest a few long rows at a time."""
-        self.draft.blocks[self.summed[-1]] = STREAMED_DEPTH
-        name = self.outline.name(self.tile.panel)
-        self.draft.others.append(Action.of("prefetch", name, self.summed[-1], STREAMED_DEPTH))
+        draft, tile, target = self.draft, self.tile, self.draft.target
+        draft.blocks[self.summed[-1]] = STREAMED_DEPTH
+        if target.vector_bytes >= CACHE_LINE:
+            name = self.outline.name(tile.panel)
+            draft.others.append(Action.of("prefetch", name, self.summed[-1], STREAMED_DEPTH))
+        else:
+            # The rows may all compete for one set of the cache, so each line is used up at once.
+            vectors, rows = CACHE_LINE // target.vector_bytes, draft.size(tile.row)
+            turns = -(-rows // ((target.vector_registers - 1) // vectors - 1))
+            draft.tiles[tile.column] = draft.vectors(tile.column, self.lanes, vectors)
+            draft.tiles[tile.row] = digits(-(-rows // turns))
+            draft.order = [*self.summed, tile.column, *self.rows]
         return self.budget // 4 // self.outline.size(self.rows)
 
     def _cut_sum(self) -> int:
         """Block the sum if it is too long for one panel. Returns the panel's width."""
         inner, outer = self.summed[-1], max(self.outline.size(self.summed[:-1]), 1)
-        deepest, length = self.budget // NARROWEST_PANEL // outer, self.draft.size(inner)
+        narrowest = min(NARROWEST_PANEL, self.draft.size(self.tile.column))
+        deepest, length = self.budget // narrowest // outer, self.draft.size(inner)
         if length > 1.25 * deepest or not self.outline.extents[inner].is_constant:
             length = self.draft.blocks[inner] = self.draft.even_block(inner, deepest // 2)
-        return min(max(self.budget // 2 // (outer * length), NARROWEST_PANEL), WIDEST_PANEL)
+        room = self.budget * 3 // 2 if self.tile.broadcast in self.draft.staged else self.budget // 2
+        return min(max(room // (outer * length), NARROWEST_PANEL), WIDEST_PANEL)
 
     def _has_light_epilogue(self) -> bool:
         """Whether it is short and dense enough to be repeated for each accumulator."""
@@ -133,34 +165,62 @@ class _Product:
         draft, column = self.draft, self.tile.column
         across = draft.transposes(epilogue_accesses(draft, self.op), column, self.lanes)
         draft.staged[self.op.result] = dict.fromkeys(across, ()) | draft.tiles
-        vectors = 1 if across or self.tile.vectors % 2 else 2
+        vectors = 1 if across or draft.tile(column) // self.lanes % 2 else 2
         draft.tiles = across | {column: draft.vectors(column, self.lanes, vectors)}
 
-    def _share_out(self, width: int, most_rows: int, tasks_per_core: int) -> None:
-        """A task is a panel and its rows. The rows are shared out too when there are too few panels."""
-        draft, outline, column, cores = self.draft, self.outline, self.tile.column, self.draft.target.cores
-        wanted = cores * tasks_per_core if cores > 1 else 1
+    def _share_out(self, widest: int, most_rows: int, streams: bool) -> None:
+        """A task is a panel and a band of its rows."""
+        draft, outline, column = self.draft, self.outline, self.tile.column
         batch = [axis for axis in outline.in_order(self.op.named.axes) if axis not in (*self.rows, column)]
-        batches = max(outline.size(batch), 1)
-        share = max(-(-draft.size(column) // -(-wanted // batches)), NARROWEST_PANEL)
-        draft.blocks[column] = draft.even_block(column, min(width, share))
-        draft.parallel = [*batch, column]
-        # The last panel may be narrow, so even tasks are rare among a few. Each band of rows packs its own.
-        panels = batches * -(-draft.size(column) // draft.blocks[column])
-        even = panels % cores == 0 and draft.size(column) % draft.blocks[column] == 0
-        height = outline.size(self.rows)
-        bands = (
-            1 if even or height <= 2 * FEW_ROWS else min(-(-wanted // panels), -(-height // ROWS_IN_SCRATCH))
+        granule, height = draft.granule(column), outline.size(self.rows)
+        widths = sorted(
+            {draft.even_block(column, width) for width in range(granule, widest + granule, granule)}
         )
-        if bands > 1 or panels < cores:
-            bands = max(bands // cores, 1) * cores if panels % cores else bands
-        height = min(-(-height // bands), most_rows if bands == 1 else MOST_ROWS_IN_TASK)
+        if streams:
+            widths = [draft.even_block(column, min(widest, -(-draft.size(column) // draft.target.cores)))]
+        even = range(1, max(min(height // FEW_ROWS, TASKS_PER_CORE * draft.target.cores), 1) + 1)
+        # A band that waits in scratch must fit there. The only band can go through it in parts.
+        cuts = [
+            count for count in (*even, -(-height // most_rows)) if count == 1 or count * most_rows >= height
+        ]
+        width, bands = min(product(widths, cuts), key=partial(self._duration, max(outline.size(batch), 1)))
+        draft.blocks[column], draft.parallel = width, [*batch, column]
+        height = min(-(-height // bands), most_rows)
         for place, axis in reversed(list(enumerate(self.rows))):
             if draft.size(axis) > height or not outline.extents[axis].is_constant:
                 draft.blocks |= {**dict.fromkeys(self.rows[:place], 1), axis: draft.even_block(axis, height)}
-                draft.parallel += self.rows[: place + 1] if bands > 1 else []
+                # Neighbouring tasks share the larger factor.
+                larger = outline.size(named_of(self.tile.broadcast).axes) > outline.size(
+                    named_of(self.tile.panel).axes
+                )
+                at = 0 if larger else len(draft.parallel)
+                draft.parallel[at:at] = self.rows[: place + 1] if bands > 1 else []
                 return
             height //= draft.size(axis)
+
+    @cached_property
+    def _overheads(self) -> tuple[float, float]:
+        """What fetching a panel costs a task, in rows; and what fetching its rows does, in columns."""
+        draft, outline, tile = self.draft, self.outline, self.tile
+        panel = sum(
+            draft.access_cost(load, tile.column, self.lanes) for load in outline.loads_under(tile.panel)
+        )
+        far = any(
+            2 * footprint(load) > draft.target.last_cache_bytes
+            for load in outline.loads_under(tile.broadcast)
+        )
+        rows = 2 if tile.broadcast in draft.staged else 0.5 if far else 0.1
+        rows += NEW_RUN / max(outline.size(self.summed), 1)
+        return 6 + 2 * panel if tile.panel in draft.staged else 2, rows * self.lanes
+
+    def _duration(self, batches: int, cut: tuple[int, int]) -> float:
+        """Of all the tasks, in multiplications for each step of the sum. `cut` is the width and the bands."""
+        (width, bands), (packing, reading), cores = cut, self._overheads, self.draft.target.cores
+        columns, height = self.draft.size(self.tile.column), self.outline.size(self.rows) / bands + packing
+        task = height * (min(width, columns) + reading)
+        share = batches * bands * height * (columns + -(-columns // width) * reading) / cores
+        # In whole turns, if the cores are equally fast; and otherwise the last ends half a task late.
+        return math.ceil(share / task - 1e-9) * task + share + task * (cores - 1) / cores
 
 
 def _plan_dots(draft: CpuDraft, op: kernel.ContractOp, cost_to_beat: float) -> bool:

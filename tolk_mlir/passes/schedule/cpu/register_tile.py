@@ -16,6 +16,7 @@ from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import buffer_of, named_of
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
 from tolk_mlir.passes.schedule.outline import Access
+from tolk_mlir.targets.description import CACHE_LINE
 
 MOST_ROWS = 14
 """Each row wants an address register."""
@@ -44,11 +45,11 @@ def _parts(extent: int, tile: int) -> list[tuple[int, int]]:
 def step_cost(rows: int, vectors: int, row_tile: int, vector_tile: int) -> float:
     """FMA slots for one step of the sum.
 
-    Fewer than eight accumulators cannot hide the FMA's latency. A row costs more than a vector, as it is a
+    Eight accumulators only just hide the FMA's latency. A row costs more than a vector, as it is a
     stream of its own, and rows a power of two apart compete for one set of the cache.
     """
     return sum(
-        m * n * (max(r * v, r + v, 8) + (r + v) / 4)
+        m * n * (max(r * v, r + v, 9) + (r + v) / 4)
         for r, m in _parts(rows, row_tile)
         for v, n in _parts(vectors, vector_tile)
     ) * (1.04 if 7 < row_tile < rows else 1)
@@ -77,6 +78,28 @@ def rows_need_copying(draft: CpuDraft, op: kernel.ContractOp, broadcast: SSAValu
     return dense and min(strides) >= 1024 and footprint(load) > draft.target.l2_bytes // 4
 
 
+def is_as_good_as_packed(
+    draft: CpuDraft, op: kernel.ContractOp, panel: SSAValue, column: str, width: int
+) -> bool:
+    """Whether the panel, where it lies, is small, or one tile of `width` wide, or a sliding window."""
+    load = plain_load(draft, panel)
+    if load is None or load.stride(column) not in (0, 1):
+        return False
+    reach = width + sum(abs(load.stride(axis) or 0) * (draft.size(axis) - 1) for axis in op.axes.data)
+    slides = draft.outline.size(load.axes) * load.dtype.itemsize > 2 * footprint(load)
+    narrow = reach <= width * draft.outline.size(op.axes.data)
+    return slides or narrow or reach * load.dtype.itemsize <= draft.target.l1_bytes
+
+
+def _waiting(draft: CpuDraft, op: kernel.ContractOp, broadcast: SSAValue, row: str) -> float:
+    """How much longer a step takes for the new cache lines that it needs: none, one, or one for each row."""
+    load = plain_load(draft, broadcast)
+    if load is None or footprint(load) <= draft.target.l1_bytes:
+        return 1
+    leaps = {axis: abs(load.stride(axis) or 0) * load.dtype.itemsize >= CACHE_LINE for axis in load.axes}
+    return 1 if not all(leaps.get(axis) for axis in op.axes.data) else 2 if leaps[row] else 1.15
+
+
 def best_register_tile(draft: CpuDraft, op: kernel.ContractOp) -> RegisterTile:
     return min(_candidates(draft, op), key=lambda tile: tile.cost)
 
@@ -92,13 +115,16 @@ def _candidates(draft: CpuDraft, op: kernel.ContractOp) -> Iterator[RegisterTile
             count = -(-draft.size(column) // lanes)
             moving = sum(outline.size(each.axes) * draft.access_cost(each, column, lanes) for each in moved)
             moving *= MOVE * count / draft.size(column)
-            if rows_need_copying(draft, op, broadcast):
+            if copied := rows_need_copying(draft, op, broadcast):
                 panels = -(-outline.size(columns) // NARROWEST_PANEL)
                 moving += MOVE * panels * outline.size(named_of(broadcast).axes) / lanes
             for row in reversed(outline.in_order(rows)):
                 steps = points / draft.size(row) / draft.size(column)
+                steps *= 1 if copied else _waiting(draft, op, broadcast, row)
                 for vectors in range(1, min(count, MOST_VECTORS) + 1):
                     most = min((draft.target.vector_registers - 1) // vectors - 1, MOST_ROWS, draft.size(row))
+                    ragged = vectors < count and vectors * draft.target.vector_bytes % CACHE_LINE != 0
+                    stores = MOVE * outline.size(op.named.axes) / lanes * ragged
                     for height in range(max(most - 3, 1), most + 1):
-                        cost = steps * step_cost(draft.size(row), count, height, vectors) + moving
+                        cost = steps * step_cost(draft.size(row), count, height, vectors) + moving + stores
                         yield RegisterTile(cost, panel, broadcast, column, row, vectors, height)
