@@ -277,3 +277,14 @@ def triangle(rows: Any, columns: Any, offset: Any = 0) -> Value:
     """The mask that is true on and below a diagonal."""
     shape = checked_shape((rows, columns))
     return iota(shape, 1) <= iota(shape, tolk.coordinates(2)[0] + current().extent(offset))
+
+
+def placed(x: Value, before: Sequence[Index | int], shape: Shape, fill: Operand = 0) -> Value:
+    """The last axes of `x` padded or cut to `shape`, with their first element at `before`, of either sign."""
+    graph, kept = current(), x.ndim - len(shape)
+    widths, starts = [(ZERO, ZERO)] * kept, [ZERO] * kept
+    for start, extent, wanted in zip(map(Index.of, before), x.shape[kept:], shape, strict=True):
+        low, high = (n if graph.decide(n) else ZERO for n in (start, wanted - start - extent))
+        widths.append((low, high))
+        starts.append(low - start)
+    return strided_slice(pad(x, widths, fill=fill), starts, (*x.shape[:kept], *shape), [1] * x.ndim)

@@ -6,20 +6,19 @@ Each is a plain composition of graph ops. Narrow floats are computed in f32, and
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from operator import index as as_integer
 from typing import Any
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.algebra.index import ZERO, Index, maximum, minimum, product
-from tolk_mlir.dialects import tolk
+from tolk_mlir.algebra.index import Index
+from tolk_mlir.ops.convolutions import convolution, per_axis
 from tolk_mlir.ops.elementwise import widened
 from tolk_mlir.ops.graph import current, refuse
 from tolk_mlir.ops.indexing import gather
-from tolk_mlir.ops.movement import moveaxis, pad, reshape, triangle, window
-from tolk_mlir.ops.products import contract, matmul, require_aligned
+from tolk_mlir.ops.movement import moveaxis, reshape, triangle
+from tolk_mlir.ops.pooling import average_pool, pool_windows
+from tolk_mlir.ops.products import matmul
 from tolk_mlir.ops.reductions import mean, number, reduce, topk
-from tolk_mlir.ops.values import Operand, Sizes, Value, apply, iota, lift, promoted, shape_of, where
+from tolk_mlir.ops.values import Operand, Sizes, Value, apply, lift, promoted, shape_of, where
 
 __all__ = [
     "avg_pool2d",
@@ -127,55 +126,6 @@ def linear(input: Operand, weight: Operand, bias: Operand = None) -> Value:
     return lift(total if bias is None else total + lift(bias, total.dtype), dtype)
 
 
-def per_axis(setting: Any, rank: int) -> list[int]:
-    values = [as_integer(item) for item in (setting if isinstance(setting, tuple | list) else [setting])]
-    if len(values) not in (1, rank):
-        raise ValueError(f"expected one integer or {rank}, not {setting}")
-    return values * (rank // len(values))
-
-
-def convolution(
-    rank: int,
-    input: Operand,
-    weight: Operand,
-    bias: Operand,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: int,
-) -> Value:
-    """A cross-correlation over the last `rank` axes, as one contraction over channels and window."""
-    x, w, groups = lift(input), lift(weight), as_integer(groups)
-    if w.ndim != rank + 2 or x.ndim not in (rank + 1, rank + 2) or groups < 1:
-        raise ValueError(f"conv{rank}d cannot take an input of shape {x.shape} and a weight of {w.shape}")
-    strides, dilations = per_axis(stride, rank), per_axis(dilation, rank)
-    features, channels, *kernel = w.shape
-    widths: Sequence[Sizes]
-    if padding == "same":
-        if set(strides) != {1}:
-            raise ValueError("padding='same' is not supported for strided convolutions")
-        totals = [(size - 1) * step for size, step in zip(kernel, dilations, strict=True)]
-        widths = [(total // 2, total - total // 2) for total in totals]
-    else:
-        widths = [(width, width) for width in per_axis(0 if padding == "valid" else padding, rank)]
-    batch, dtype = x.shape[: -rank - 1], promoted([x, w])
-    require_aligned(x.shape[-rank - 1], channels * groups)
-    x = pad(x, [(0, 0)] * (x.ndim - rank) + list(widths))
-    x = reshape(x, (*batch, groups, channels, *x.shape[-rank:]))
-    windows = window(x, range(-rank, 0), kernel, strides, dilations)
-    outer, places, taps = ["n"] * len(batch), [f"p{a}" for a in range(rank)], [f"w{a}" for a in range(rank)]
-    total = contract(
-        [reshape(w, (groups, features // groups, channels, *kernel)), windows],
-        [["g", "f", "c", *taps], [*outer, "g", "c", *places, *taps]],
-        [*outer, "g", "f", *places],
-        dtype.computed_as,
-    )
-    total = reshape(total, (*batch, features, *total.shape[-rank:]))
-    if bias is not None:
-        total = total + reshape(lift(bias, total.dtype), (features, *[1] * rank))
-    return lift(total, dtype)
-
-
 def conv1d(
     input: Operand,
     weight: Operand,
@@ -198,33 +148,6 @@ def conv2d(
     groups: int = 1,
 ) -> Value:
     return convolution(2, input, weight, bias, stride, padding, dilation, groups)
-
-
-def pool_windows(
-    x: Value,
-    sizes: list[int],
-    strides: list[int],
-    pads: list[int],
-    dilation: Any,
-    ceil_mode: bool,
-    fill: Operand,
-) -> Value:
-    rank, dilations, widths = len(sizes), per_axis(dilation, len(sizes)), []
-    if x.ndim not in (rank + 1, rank + 2) or min(sizes + strides) < 1:
-        raise ValueError(f"cannot pool an input of shape {x.shape} by windows {sizes} with stride {strides}")
-    for extent, size, stride, width, step in zip(
-        x.shape[-rank:], sizes, strides, pads, dilations, strict=True
-    ):
-        span, extra = (size - 1) * step + 1, ZERO
-        if 2 * width > span:
-            raise ValueError("padding should be at most half of the window")
-        if ceil_mode:
-            # The last window may hang over the end, but it must start before the padding there.
-            last = minimum((extent + 2 * width - span + stride - 1) // stride, (extent + width - 1) // stride)
-            extra = maximum(last * stride + span - extent - 2 * width, 0)
-        widths.append((width, extra + width))
-    padded = pad(x, [*[(0, 0)] * (x.ndim - rank), *widths], fill=fill)
-    return window(padded, range(-rank, 0), sizes, strides, dilations)
 
 
 def max_pool2d(
@@ -251,44 +174,6 @@ def avg_pool2d(
 ) -> Value:
     sizes, strides, pads = (per_axis(item, 2) for item in (kernel_size, stride or kernel_size, padding))
     return average_pool(input, sizes, strides, pads, ceil_mode, count_include_pad, divisor_override)
-
-
-def average_pool(
-    input: Operand,
-    sizes: list[int],
-    strides: list[int],
-    pads: list[int],
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor: Operand = None,
-) -> Value:
-    """Over as many of the last axes as there are `sizes`."""
-    x, dtype = widened(input)
-    total = reduce("add", pool_windows(x, sizes, strides, pads, 1, ceil_mode, 0), range(-len(sizes), 0))
-    if divisor is None:
-        divisor = window_counts(x, total, sizes, strides, pads, ceil_mode, count_include_pad)
-    return lift(total / divisor, dtype)
-
-
-def window_counts(
-    x: Value,
-    pooled: Value,
-    sizes: list[int],
-    strides: list[int],
-    pads: list[int],
-    ceil_mode: bool,
-    count_include_pad: bool,
-) -> Value | int:
-    """How many elements of `x` each element of `pooled` is the average of."""
-    rank, counts = len(sizes), []
-    if not (ceil_mode or (any(pads) and not count_include_pad)):
-        return math.prod(sizes)
-    for place, extent, size, step, width in zip(
-        tolk.coordinates(rank), x.shape[-rank:], sizes, strides, pads, strict=True
-    ):
-        start, margin = place * step - width, width if count_include_pad else 0
-        counts.append(minimum(start + size, extent + margin) - maximum(start, -margin))
-    return lift(iota(pooled.shape[-rank:], product(counts)), pooled.dtype)
 
 
 def _split_heads(x: Value, groups: Index) -> Value:

@@ -9,9 +9,8 @@ from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import ONE, ZERO
 from tolk_mlir.onnx.operators.registry import CONVERTERS, Known, converts, integer, integers, size
 from tolk_mlir.ops import reductions
-from tolk_mlir.ops.movement import Axes, axis_of, flip, replaced
+from tolk_mlir.ops.movement import Axes, axis_of, flip, placed, replaced
 from tolk_mlir.ops.reductions import number, reduce
-from tolk_mlir.ops.spatial import placed
 from tolk_mlir.ops.values import Value, apply, lift
 
 Reduction = Callable[[Value, Axes, bool], Value]

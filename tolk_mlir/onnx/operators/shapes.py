@@ -26,9 +26,8 @@ from tolk_mlir.onnx.operators.registry import (
 )
 from tolk_mlir.ops import indexing, movement
 from tolk_mlir.ops.graph import current
-from tolk_mlir.ops.movement import axes_of, axis_of, permute, reshape
+from tolk_mlir.ops.movement import axes_of, axis_of, permute, placed, reshape
 from tolk_mlir.ops.reductions import number
-from tolk_mlir.ops.spatial import placed
 from tolk_mlir.ops.values import (
     Operand,
     Value,

@@ -13,10 +13,9 @@ from tolk_mlir.onnx.known import fixed
 from tolk_mlir.onnx.operators.registry import Known, converts, element_type, floats, integer, size
 from tolk_mlir.onnx.operators.shapes import along
 from tolk_mlir.ops.elementwise import clip
-from tolk_mlir.ops.movement import axis_of, moveaxis, stack, window
+from tolk_mlir.ops.movement import axis_of, moveaxis, placed, stack, window
 from tolk_mlir.ops.products import matmul
 from tolk_mlir.ops.reductions import number
-from tolk_mlir.ops.spatial import placed
 from tolk_mlir.ops.values import Value, apply, constant, iota, lift, where
 
 

@@ -13,9 +13,9 @@ from tolk_mlir.onnx.known import fixed
 from tolk_mlir.onnx.operators.indexing import unpool
 from tolk_mlir.onnx.operators.reductions import real
 from tolk_mlir.onnx.operators.registry import choice, converts, integers, is_wanted, sizes
-from tolk_mlir.ops import indexing, nn, spatial
+from tolk_mlir.ops import convolutions, indexing, pooling
 from tolk_mlir.ops.elementwise import power
-from tolk_mlir.ops.movement import pad, reshape, window
+from tolk_mlir.ops.movement import pad, placed, reshape, window
 from tolk_mlir.ops.reductions import mean, reduce
 from tolk_mlir.ops.values import Operand, Value, checked_shape, full, iota, lift
 
@@ -107,7 +107,9 @@ class Window:
 @converts("Conv")
 def convolve(x: Value, weight: Value, bias: Value | None = None, group: int = 1, **attributes: Any) -> Value:
     shape = Window.of(weight, **attributes)
-    return nn.convolution(shape.rank, shape.padded(x), weight, bias, shape.strides, 0, shape.dilations, group)
+    return convolutions.convolution(
+        shape.rank, shape.padded(x), weight, bias, shape.strides, 0, shape.dilations, group
+    )
 
 
 @converts("ConvTranspose")
@@ -130,7 +132,7 @@ def _transposed_convolution(
         result = checked_shape(output_shape[-shape.rank :] or scaled)
         # A result that is longer than the windows reach is filled at its end.
         before = [fixed(shape.halves(maximum(n - m, 0))[0]) for n, m in zip(whole, result, strict=True)]
-    return spatial.transposed_convolution(
+    return convolutions.transposed_convolution(
         x, weight, bias, checked_shape(result), shape.strides, before, shape.dilations, group
     )
 
@@ -141,8 +143,8 @@ def _max_pool(x: Value, storage_order: int = 0, **attributes: Any) -> tuple[Valu
     windows = shape.over(x, x.dtype.lowest)
     if not is_wanted(1):
         return (reduce("max", windows, shape.axes),)
-    top, places = spatial.greatest_in_windows(
-        windows, shape.over(spatial.flat_positions(x, x.ndim), -1), shape.rank
+    top, places = pooling.greatest_in_windows(
+        windows, shape.over(pooling.flat_positions(x, x.ndim), -1), shape.rank
     )
     if storage_order:
         order = [0, 1, *reversed(range(2, x.ndim))]
@@ -208,4 +210,4 @@ def _columns_to_image(x: Value, image_shape: Value, block_shape: Value, **attrib
         for axis in range(shape.rank)
     ]
     total = indexing.updated(padded, (..., *key), reshape(x, (batch, channels, *inner)), "add")
-    return spatial.placed(total, [-width for width in shape.pads[: shape.rank]], image)
+    return placed(total, [-width for width in shape.pads[: shape.rank]], image)

@@ -6,6 +6,7 @@ from tolk_mlir.frontends.torch.aten import (
     indexing,
     layers,
     pointwise,
+    pooling,
     reductions,
     views,
 )
@@ -19,6 +20,7 @@ __all__ = [
     "layers",
     "lowering_of",
     "pointwise",
+    "pooling",
     "reductions",
     "views",
 ]

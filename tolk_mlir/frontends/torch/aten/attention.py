@@ -9,10 +9,10 @@ from __future__ import annotations
 from typing import Any
 
 from tolk_mlir.frontends.torch.aten.registry import Result, lowers
-from tolk_mlir.ops import nn, spatial
+from tolk_mlir.ops import nn
 from tolk_mlir.ops.elementwise import isfinite
 from tolk_mlir.ops.graph import current, refuse
-from tolk_mlir.ops.movement import moveaxis, repeat, reshape
+from tolk_mlir.ops.movement import moveaxis, placed, repeat, reshape
 from tolk_mlir.ops.products import matmul
 from tolk_mlir.ops.reductions import reduce
 from tolk_mlir.ops.values import Value, apply, fit, lift, where
@@ -56,7 +56,7 @@ def _attention(out: Result, *arguments: Any, **options: Any) -> list[Any]:
     _, top, total = _exponentials(given)
     sums = reshape(top + apply("log", total), query.shape[:3])
     # The kernels that these ops name pad the logarithms, and return their own state after them.
-    sums = reshape(spatial.placed(sums, [0], out.shapes[1][2:3]), out.shapes[1])
+    sums = reshape(placed(sums, [0], out.shapes[1][2:3]), out.shapes[1])
     return [result, sums, *(fit(0, *each) for each in zip(out.dtypes[2:], out.shapes[2:], strict=True))]
 
 

@@ -1,20 +1,17 @@
-"""Matrix products, convolutions, pooling and normalisation, and some of their gradients."""
+"""Matrix products, convolutions and normalisation, and some of their gradients."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-from tolk_mlir.algebra.index import Shape, product
+from tolk_mlir.algebra.index import Shape
 from tolk_mlir.dialects import tolk
-from tolk_mlir.frontends.torch.aten.registry import Lowering, Result, lowers
-from tolk_mlir.frontends.torch.aten.views import border_pad
-from tolk_mlir.ops import nn, spatial
+from tolk_mlir.frontends.torch.aten.registry import Result, lowers
+from tolk_mlir.ops import convolutions, nn
+from tolk_mlir.ops.convolutions import per_axis
 from tolk_mlir.ops.elementwise import rsqrt
-from tolk_mlir.ops.indexing import along_axis, updated
-from tolk_mlir.ops.movement import expand_dims, reshape
-from tolk_mlir.ops.nn import per_axis
+from tolk_mlir.ops.movement import expand_dims, placed, reshape
 from tolk_mlir.ops.products import contract, matmul
 from tolk_mlir.ops.reductions import mean, reduce
 from tolk_mlir.ops.values import Operand, Value, fit, lift
@@ -78,9 +75,11 @@ def _convolution(
 ) -> Value:
     rank = weight.ndim - 2
     if not transposed:
-        return nn.convolution(rank, x, weight, bias, stride, padding, dilation, groups)
+        return convolutions.convolution(rank, x, weight, bias, stride, padding, dilation, groups)
     strides, pads, steps = (per_axis(item, rank) for item in (stride, padding, dilation))
-    return spatial.transposed_convolution(x, weight, bias, out.shape[-rank:], strides, pads, steps, groups)
+    return convolutions.transposed_convolution(
+        x, weight, bias, out.shape[-rank:], strides, pads, steps, groups
+    )
 
 
 @lowers("convolution_backward")
@@ -92,103 +91,20 @@ def _convolution_backward(
     if transposed:
         axes = zip(x.shape[2:], strides, weight.shape[2:], steps, strict=True)
         needed = tuple((n - 1) * stride + (size - 1) * step + 1 for n, stride, size, step in axes)
-        padded = spatial.placed(gradient, pads, needed)
-        of_input = nn.convolution(rank, padded, weight, None, strides, 0, steps, groups)
+        padded = placed(gradient, pads, needed)
+        of_input = convolutions.convolution(rank, padded, weight, None, strides, 0, steps, groups)
     else:
-        of_input = spatial.transposed_convolution(
+        of_input = convolutions.transposed_convolution(
             gradient, weight, None, x.shape[2:], strides, pads, steps, groups
         )
     source, result = (gradient, x) if transposed else (x, gradient)
     return [
         of_input,
-        spatial.convolution_weight_gradient(source, result, weight.shape[2:], strides, pads, steps, groups),
+        convolutions.convolution_weight_gradient(
+            source, result, weight.shape[2:], strides, pads, steps, groups
+        ),
         reduce("add", lift(gradient, gradient.dtype.computed_as), (0, *range(2, gradient.ndim))),
     ]
-
-
-def _geometry(rank: int, size: Any, stride: Any, padding: Any) -> tuple[list[int], list[int], list[int]]:
-    return per_axis(size, rank), per_axis(stride or size, rank), per_axis(padding, rank)
-
-
-def _max_pool(
-    rank: int,
-    out: Result,
-    x: Value,
-    size: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil: Any = 0,
-) -> tuple[Value, Value]:
-    windows, positions = (
-        nn.pool_windows(value, *_geometry(rank, size, stride, padding), dilation, ceil, fill)
-        for value, fill in ((x, x.dtype.lowest), (spatial.flat_positions(x, rank), -1))
-    )
-    return spatial.greatest_in_windows(windows, positions, rank)
-
-
-def _adaptive_max_pool(rank: int, out: Result, x: Value, size: Any) -> tuple[Value, Value]:
-    windows, positions = (spatial.bins(v, out.shape[-rank:])[0] for v in (x, spatial.flat_positions(x, rank)))
-    return spatial.greatest_in_windows(windows, positions, rank)
-
-
-def _max_pool_backward(rank: int, out: Result, gradient: Value, x: Value, *options: Any) -> Value:
-    gradient, positions, zeros = (
-        reshape(value, (*value.shape[:-rank], product(value.shape[-rank:])))
-        for value in (lift(gradient, out.wide), options[-1], fit(0, out.wide, x.shape))
-    )
-    return reshape(updated(zeros, along_axis(positions.shape, positions, -1), gradient, "add"), x.shape)
-
-
-@lowers("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
-def _edge_pad_backward(out: Result, gradient: Value, x: Value, widths: Sequence[Any]) -> Value:
-    """As for a maximum, each element of the result came from one position of `x`."""
-    rank = len(widths) // 2
-    positions = border_pad("edge", spatial.flat_positions(x, rank), widths, gradient.shape)
-    return _max_pool_backward(rank, out, gradient, x, positions)
-
-
-def _average_pool(
-    rank: int,
-    out: Result,
-    x: Value,
-    size: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    ceil: bool = False,
-    with_padding: bool = True,
-    divisor: int | None = None,
-) -> Value:
-    return nn.average_pool(x, *_geometry(rank, size, stride, padding), ceil, with_padding, divisor)
-
-
-def _average_pool_backward(rank: int, out: Result, gradient: Value, x: Value, *options: Any) -> Value:
-    geometry, (ceil, with_padding, divisor) = _geometry(rank, *options[:3]), options[3:]
-    gradient = lift(gradient, out.wide)
-    shares = gradient / (divisor or nn.window_counts(x, gradient, *geometry, ceil, with_padding))
-    return spatial.overlap_sum(shares, x.shape[-rank:], *geometry)
-
-
-def _adaptive_average_pool(rank: int, out: Result, x: Value, size: Any) -> Value:
-    return spatial.adaptive_average_pool(x, out.shape[-rank:])
-
-
-def _adaptive_average_pool_backward(rank: int, out: Result, gradient: Value, x: Value) -> Value:
-    return spatial.adaptive_average_pool_gradient(lift(gradient, out.wide), x.shape[-rank:])
-
-
-_POOLS: dict[str, Lowering] = {
-    "max_pool{0}d_with_indices": _max_pool,
-    "adaptive_max_pool{0}d": _adaptive_max_pool,
-    "max_pool{0}d_with_indices_backward adaptive_max_pool{0}d_backward": _max_pool_backward,
-    "avg_pool{0}d": _average_pool,
-    "avg_pool{0}d_backward": _average_pool_backward,
-    "_adaptive_avg_pool{0}d": _adaptive_average_pool,
-    "_adaptive_avg_pool{0}d_backward": _adaptive_average_pool_backward,
-}
-for _rank in (2, 3):
-    for _names, _function in _POOLS.items():
-        lowers(_names.format(_rank))(partial(_function, _rank))
 
 
 @lowers("native_layer_norm")

@@ -11,7 +11,7 @@ from tolk_mlir.algebra.index import ONE, ZERO, Index, Shape, minimum
 from tolk_mlir.dialects import tolk
 from tolk_mlir.frontends.torch.aten.pointwise import as_type
 from tolk_mlir.frontends.torch.aten.registry import Result, axes_in, lowers, wrapped
-from tolk_mlir.ops import movement, spatial
+from tolk_mlir.ops import movement
 from tolk_mlir.ops.graph import current, refuse
 from tolk_mlir.ops.indexing import select, write
 from tolk_mlir.ops.movement import replaced, reshape, strided_slice
@@ -205,7 +205,7 @@ def _cat(out: Result, parts: Sequence[Value], dim: int = 0) -> Value:
 @lowers("constant_pad_nd")
 def _constant_pad(out: Result, x: Value, widths: Sequence[Any], value: Operand = 0) -> Value:
     before = widths[::2][::-1]
-    return spatial.placed(x, before, out.shape[x.ndim - len(before) :], as_type(value, out.dtype))
+    return movement.placed(x, before, out.shape[x.ndim - len(before) :], as_type(value, out.dtype))
 
 
 def border_pad(mode: str, x: Value, widths: Sequence[Any], shape: Shape) -> Value:
