@@ -1,7 +1,9 @@
 """Each limit of docs/limits.md has a clear refusal, and large programs cost in proportion."""
 
+import resource
 import sys
 from functools import reduce
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,16 @@ from tolk_mlir.outcome import InvalidProgram, ResourceExceeded, UserError
 from tolk_mlir.support import limits
 
 X = np.arange(4, dtype=np.float32)
+
+
+@pytest.fixture
+def little_memory():
+    """A refusal must come before the process has grown by 512 MiB."""
+    old = resource.getrlimit(resource.RLIMIT_AS)
+    size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (size + (512 << 20), old[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_AS, old)
 
 
 def nested(item, depth):
@@ -39,7 +51,7 @@ def iota(value, shape="4"):
     ],
     ids=["rank", "elements", "divisions", "parentheses", "terms", "coefficient", "regions"],
 )
-def test_text_past_a_limit(text, message):
+def test_text_past_a_limit(text, message, little_memory):
     with pytest.raises(InvalidProgram, match=message) as caught:
         tk.compile(text)
     assert caught.value.location
@@ -60,7 +72,7 @@ def test_the_deepest_index_expression_parses_back():
     ],
     ids=["rank", "elements", "result", "argument"],
 )
-def test_a_function_past_a_limit(function, argument, message):
+def test_a_function_past_a_limit(function, argument, message, little_memory):
     with pytest.raises(InvalidProgram, match=message) as caught:
         tk.jit(function)(argument)
     assert caught.value.location.file == __file__
@@ -76,7 +88,7 @@ def test_an_endless_loop_ends(monkeypatch):
         tk.jit(endless)(X)
 
 
-def test_a_launch_that_repeats_without_end():
+def test_a_launch_that_repeats_without_end(little_memory):
     text = tk.jit(lambda x: x + 1).lower(X).text("kernel")
     launch = next(line for line in text.splitlines() if "kernel.launch" in line)
     with pytest.raises(InvalidProgram, match="may repeat at most"):
@@ -96,6 +108,13 @@ def test_memory_that_cannot_be_had(function, argument):
     with pytest.raises(UserError) as caught:
         tk.jit(function)(argument)
     assert isinstance(caught.value.cause, ResourceExceeded) and caught.value.cause.requested >= 2**50
+
+
+def test_a_result_that_only_the_cap_forbids(little_memory):
+    spread = tk.jit(lambda x: np.broadcast_to(x, (2**28, 4)) + 1)
+    with pytest.raises(UserError) as caught:
+        spread(X)
+    assert isinstance(caught.value.cause, ResourceExceeded)
 
 
 def test_more_elements_than_32_bits_count(tmp_path):
