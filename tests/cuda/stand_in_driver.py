@@ -7,6 +7,7 @@ search for the library.
 import contextlib
 import ctypes
 import itertools
+import re
 import threading
 
 import numpy as np
@@ -189,9 +190,10 @@ class StandInDriver:
         ):
             if out % 64 or interleave or fill or steps[:rank] != [1] * rank:
                 return status("INVALID_VALUE")
-            itemsize = int(driver.CUtensorMapDataType(element).name.rpartition("INT")[2]) // 8
+            kind, bits = re.search(r"_(UINT|TFLOAT)(\d+)$", driver.CUtensorMapDataType(element).name).groups()
+            shape = extents[:rank], strides[: rank - 1], box[:rank]
             described = TensorMap(
-                address, itemsize, extents[:rank], strides[: rank - 1], box[:rank], swizzle and 16 << swizzle
+                address, int(bits) // 8, *shape, swizzle and 16 << swizzle, kind == "TFLOAT"
             )
             ctypes.memmove(out, described.encode(), 128)
             return OK
@@ -199,8 +201,9 @@ class StandInDriver:
         self._new(int, encode)
         return OK, ctypes.cast(encode, ctypes.c_void_p).value, None
 
-    def cuLaunchKernel(self, function, *rest):
-        *extents, shared, stream, block, extra = rest
+    def cuLaunchKernelEx(self, config, function, block, extra):
+        extents = [getattr(config, f"{level}Dim{axis}") for level in ("grid", "block") for axis in "XYZ"]
+        shared, stream = config.sharedMemBytes, int(config.hStream)
         known = self.objects[int(function)]
         context, kernels = self.objects[known["module"]]
         if context != self.contexts[-1]:
@@ -208,6 +211,9 @@ class StandInDriver:
         if shared > known["shared"] or min(extents) < 1 or extents[3] > 1024 or extra:
             return (status("INVALID_VALUE"),)
         decoded = kernels[known["name"]]
+        early = [each.id.name.endswith("STREAM_SERIALIZATION") for each in config.attrs[: config.numAttrs]]
+        waits = any(each.opcode == "griddepcontrol.wait" for each in decoded.entry.instructions)
+        assert early == [True] * waits, "a kernel is launched early exactly if it waits for the one before"
         pointers = (ctypes.c_void_p * len(decoded.entry.parameters)).from_address(block)
         arguments = [
             ctypes.string_at(at, item.size)

@@ -1,6 +1,7 @@
 """The cuda device. Tests that take `gpu` run on the stand-in driver, and on a real GPU where there is one."""
 
 import dataclasses
+import functools
 import gc
 import subprocess
 import sys
@@ -14,11 +15,14 @@ from ml_dtypes import bfloat16
 from stand_in_driver import REAL_DRIVER, StandInDriver
 
 import tolk_mlir as tk
+from tolk_mlir.driver import devices, lowered
+from tolk_mlir.frontends.numpy import quantized
 from tolk_mlir.outcome import (
     CauseAt,
     DeviceMemoryExhausted,
     ExecutionEffect,
     Fatal,
+    InvalidProgram,
     Phase,
     Provenance,
     Resource,
@@ -67,6 +71,20 @@ class Foreign:
 
     def __dlpack__(self, stream=None, max_version=None):
         return self.view.export(max_version)
+
+
+@pytest.mark.parametrize("name", ["int4/g32", "mxfp4/g32"])
+def test_a_weight_is_quantised_where_it_lies(name, gpu, monkeypatch):
+    monkeypatch.setattr(lowered, "get_device", lambda device: get_device("cpu") if device == "cpu" else gpu)
+    monkeypatch.setattr(devices, "get_device", lowered.get_device)
+    monkeypatch.setattr(quantized, "_compiled", functools.cache(quantized._compiled.__wrapped__))
+    w = (np.arange(32 * 16, dtype=np.float32).reshape(32, 16) % 13) - 6
+    there, here = tk.quantize(gpu.put(w), name), tk.quantize(w, name)
+    same(there.dequantize().numpy(), here.dequantize())
+    same((w[:1, :2].repeat(16, 1) @ there).numpy(), w[:1, :2].repeat(16, 1) @ here)
+    w[3, 3] = np.nan
+    with pytest.raises(InvalidProgram, match="cannot hold NaN"):
+        tk.quantize(gpu.put(w), name)
 
 
 def same(actual, expected):
@@ -224,7 +242,7 @@ def test_a_call_on_tensors_only_launches_on_their_stream(gpu, tensor_of, stand_i
     add, x = gpu.load(programs.binary()), tensor_of(X)
     stand_in.calls.clear()
     add(x, x)
-    assert stand_in.calls == ["cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"]
+    assert stand_in.calls == ["cuCtxPushCurrent", "cuLaunchKernelEx", "cuCtxPopCurrent"]
     assert stand_in.launched_on == [7]
 
 
@@ -322,7 +340,7 @@ def test_a_fault_poisons_its_own_gpu_only(stand_in):
 def test_statuses_at_launch(stand_in, status, severity, poisons):
     gpu = open_device("")
     add = gpu.load(programs.binary())
-    stand_in.failures["cuLaunchKernel"] = status
+    stand_in.failures["cuLaunchKernelEx"] = status
     failure = protect(lambda: add(X, Y), phase=Phase.LAUNCH, provenance=Provenance.CANDIDATE)
     assert isinstance(failure, Fatal) if severity is None else failure.cause.severity is severity
     assert bool(gpu.context.poison) == poisons

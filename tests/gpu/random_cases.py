@@ -9,7 +9,7 @@ import tolk_mlir as tk
 
 _SETTINGS = {
     "TC": (0, 2),
-    "TC_SELECT": range(9),
+    "TC_SELECT": range(11),
     "TC_OPT": (0,),
     "TC_MIN_GLOBALS": (64,),
     "STAGE": (False,),

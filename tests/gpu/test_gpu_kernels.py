@@ -9,7 +9,9 @@ from helpers import check, normal
 from random_cases import random_case
 
 import tolk_mlir as tk
-from tolk_mlir import settings
+from tolk_mlir import interpreter, settings
+from tolk_mlir.driver.pipeline import Step
+from tolk_mlir.driver.text import parse_module
 
 
 def run(case, device):
@@ -38,9 +40,9 @@ def test_kernels_on_tensor_cores(name, any_gpu):
     ],
     ids=["product", "turned", "attention", "turned keys"],
 )
-def test_tf32(case, gpu):
+def test_tf32(case, any_gpu):
     with settings.context(ALLOW_TF32=True):
-        assert b"tf32" in run(case, gpu).kernels[0].code
+        assert b"tf32" in run(case, any_gpu).kernels[0].code
 
 
 @pytest.mark.parametrize("blocks", range(1, 9))
@@ -84,6 +86,66 @@ def test_a_long_scatter_goes_into_copies_in_parallel(gpu):
     assert re.search(r"f32\[7\d, 40\]", lowered.text("kernel"))
     with pytest.raises(IndexError):
         lowered(arrays[0], bins + 9, arrays[2])
+
+
+def assign(table, indices, updates):
+    table[indices] = updates
+
+
+def add_at_pairs(table, indices, updates):
+    np.add.at(table, (indices % 7, indices % 5), updates)
+
+
+@pytest.mark.parametrize(
+    ("function", "table", "steps", "dynamic"),
+    [
+        (assign, (9, 40), 600, None),
+        (assign, (30,), 50, {"indices": {0: "n"}, "updates": {0: "n"}}),
+        (np.add.at, (12, 3, 132), 70, None),
+        (add_at_pairs, (7, 5, 2), 40, None),
+    ],
+    ids=["rows", "symbolic", "adding", "two indices"],
+)
+def test_tasks_share_a_scatter_and_keep_its_order(function, table, steps, dynamic, gpu):
+    indices = np.random.default_rng(0).integers(-table[0], table[0], steps)
+    updates = normal(steps, *table[2 if function is add_at_pairs else 1 :])
+    expected, found = normal(*table), normal(*table)
+    function(expected, indices, updates)
+    compiled = tk.jit(
+        lambda table, indices, updates: function(table, indices, updates), device=gpu, dynamic=dynamic
+    )
+    lowered = compiled.lower(found, indices, updates)
+    assert "tile.each" in lowered.text("tile")
+    again = [found.copy(), indices, updates]
+    compiled(found, indices, updates)
+    interpreter.run(parse_module(lowered.text("tile")), *again)
+    np.testing.assert_array_equal([found, again[0]], [expected] * 2)
+    if function is not add_at_pairs:
+        indices[-1] = table[0]
+        with pytest.raises(IndexError):
+            compiled(found, indices, updates)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "stride", "groups", "dtype"),
+    [
+        ([(2, 64, 12, 11), (72, 64, 3, 3)], 1, 1, np.float16),
+        ([(1, 48, 41, 41), (80, 24, 5, 5)], 2, 2, BF16),
+        ([(1, 36, 30, 30), (64, 36, 3, 3)], 1, 1, np.float32),
+    ],
+    ids=["plain", "strided groups", "tf32"],
+)
+def test_a_convolution_is_copied_with_its_channels_last(shapes, stride, groups, dtype, any_gpu):
+    def edit(pipeline):
+        pipeline.replace(
+            "tolk-arrange-windows", Step("tolk-arrange-windows", allow_tf32=True, least_products=0)
+        )
+
+    case = Case(lambda x, w: tk.nn.conv2d(x, w, None, stride, 1, 1, groups), shapes, dtype)
+    with settings.context(ALLOW_TF32=True):
+        lowered = check(case.function, *case.arrays(), device=any_gpu, pipeline=edit)
+    (product,) = (kernel.code for kernel in lowered.kernels if b"mma" in kernel.code)
+    assert b"cp.async.cg" in product and b"ld.global" not in product
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def rescheduled(case, schedule, device="sim:sm_80"):
         (CORE_PRODUCTS["bf16"], {"TC_SELECT": 0}, "none that may be used on sm_80 multiplies bf16"),
         (CORE_PRODUCTS["f16 ragged"], {"TC_OPT": 1}, "TC_OPT forbids padding"),
         (PLAIN_PRODUCTS["f32"], {}, "ALLOW_TF32 is off"),
-        (PLAIN_PRODUCTS["f64"], {}, "multiplies f64 into f64"),
+        (PLAIN_PRODUCTS["i16"], {}, "multiplies i16 into i16"),
         (GENERAL["matrix vector"], {}, "no product of two matrices"),
         (PLAIN_PRODUCTS["f32 attention"], {}, "ALLOW_TF32 is off"),
     ],
@@ -49,7 +49,7 @@ def test_tiles_for_tensor_cores_with_plain_arithmetic():
 
 def test_selecting_a_row_of_the_table():
     assert b"wgmma" in run(CORE_PRODUCTS["bf16"], "sim:sm_90a").kernels[0].code
-    assert b"\tmma.sync" in run(CORE_PRODUCTS["bf16"], "sim:sm_90a", TC_SELECT=5).kernels[0].code
+    assert b"\tmma.sync" in run(CORE_PRODUCTS["bf16"], "sim:sm_90a", TC_SELECT=6).kernels[0].code
 
 
 @pytest.mark.parametrize("name", ["f16 ragged", "both turned", "i8"])

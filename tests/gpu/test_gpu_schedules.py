@@ -81,6 +81,34 @@ def test_fp8_cores_within_their_own_bound(dtype, depth, hopper):
     np.testing.assert_allclose(result, x.astype(float) @ w.astype(float).T, rtol=2**-8)
 
 
+@pytest.mark.parametrize("blocks", [1, 2, 5, 8])
+@pytest.mark.parametrize("turned", [False, True])
+def test_tf32_is_rounded_by_the_copy_engine(blocks, turned, hopper):
+    depth = 32 * blocks - 4
+    shapes = [(132, depth), (136, depth) if turned else (depth, 136)]
+    with settings.context(ALLOW_TF32=True):
+        lowered = run(Case(lambda x, w: x @ (w.T if turned else w), shapes), hopper, "on wgmma_tf32")
+    assert [each.rounds for each in lowered.kernels[0].tensor_maps] == [True, True]
+
+
+@pytest.mark.parametrize("depth", [64, 63], ids=["by the engine", "by threads"])
+def test_tf32_factors_are_rounded_and_not_cut_short(depth, hopper):
+    x = normal(72, depth)
+    x[:3, 0] = np.inf, -np.inf, np.nan
+    # A tie may go either way.
+    x.view(np.uint32)[3:] |= 1
+    one = np.eye(72, depth, dtype=np.float32)
+    names = [core.name for core in targets.get_target("sm_90a").tensor_cores]
+    with settings.context(ALLOW_TF32=True, TC_SELECT=names.index("wgmma_tf32")):
+        product = tk.jit(lambda x, w: x @ w.T, device=hopper)
+        left, right = product(x, one), product(one, x).T
+        assert bool(product.lower(x, one).kernels[0].tensor_maps) == (depth == 64)
+    nearest = (x.view(np.uint32) + 0x1000 & 0xFFFFE000).view(np.float32)
+    for result in (left, right):
+        np.testing.assert_array_equal(result[3:, :depth], nearest[3:])
+        np.testing.assert_array_equal(result[:3, 0], x[:3, 0])
+
+
 def test_large_blocks_of_mma_have_no_bank_conflicts():
     for case in (
         Case(matmul, [(256, 256), (256, 256)], BF16),

@@ -26,6 +26,10 @@ FLOAT_PRODUCTS = [
     *((d, f, factor, factor, "f32") for d, f in CORES.items() for factor in ("f16", "bf16")),
     ("sim:sm_80", "nvvm.mma_sync", "tf32", "f32", "f32"),
 ]
+ONLY_PRODUCTS = [
+    ("sim:sm_90a", "nvvm.wgmma", "tf32", "f32", "f32"),
+    ("sim:sm_80", "nvvm.mma_sync", "f64", "f64", "f64"),
+]
 INTEGER_PRODUCTS = [
     *((d, f, dtype, dtype, dtype) for d, f in FMA.items() for dtype in INTEGERS),
     *(
@@ -55,7 +59,7 @@ def cancelling(digits):
 
 
 def test_every_declared_point_is_probed():
-    probed = {case[1:3] for case in (*FLOAT_PRODUCTS, *INTEGER_PRODUCTS)}
+    probed = {case[1:3] for case in (*FLOAT_PRODUCTS, *ONLY_PRODUCTS, *INTEGER_PRODUCTS)}
     probed |= {(f, point) for f in PLAIN.values() for point in ("f32", "f64", *INTEGERS, "bool", "move")}
     probed |= {("nvvm.wgmma", point) for point in FP8}
     families = load_manifest().families
@@ -128,7 +132,7 @@ def product(factor, total, result):
     }}"""
 
 
-@pytest.mark.parametrize(("device", "family", "point", "factor", "total"), FLOAT_PRODUCTS)
+@pytest.mark.parametrize(("device", "family", "point", "factor", "total"), [*FLOAT_PRODUCTS, *ONLY_PRODUCTS])
 def test_products_have_just_the_digits_declared(device, family, point, factor, total):
     a, b = np.zeros((128, 128)), np.full((128, 64), 2.0**12)
     # Far apart, as a tensor core may sum the terms of one instruction exactly.

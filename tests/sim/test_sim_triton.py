@@ -19,6 +19,7 @@ DTYPES = {
     "fp16": np.float16,
     "bf16": ml_dtypes.bfloat16,
     "fp32": np.float32,
+    "fp64": np.float64,
     "fp8e4nv": ml_dtypes.float8_e4m3fn,
     "i8": np.int8,
 }
@@ -102,14 +103,14 @@ def product(a, b, c, K: tl.constexpr, N: tl.constexpr, STEP: tl.constexpr, FLIPS
 
 def multiply(name, capability, step, columns, flips):
     """The kernel, and a function that runs and checks it."""
-    depth, total = 5 * step, "i32" if name == "i8" else "fp32"
+    depth, total = 5 * step, {"i8": "i32", "fp64": "fp64"}.get(name, "fp32")
     kernel = compiled(
         product, f"*{name},*{name},*{total}", capability, K=depth, N=columns, STEP=step, FLIPS=flips
     )
     a, b = small_integers((128, depth), name, 1), small_integers((depth, columns), name, 2)
 
     def check(**options):
-        c = np.zeros((128, columns), np.int32 if name == "i8" else np.float32)
+        c = np.zeros((128, columns), np.int32 if name == "i8" else DTYPES[total])
         launch(kernel, [a.T.copy() if flips & 1 else a, b.T.copy() if flips & 2 else b, c], 2, **options)
         np.testing.assert_array_equal(c, a.astype(float) @ b.astype(float))
 
@@ -122,6 +123,8 @@ def multiply(name, capability, step, columns, flips):
         ("fp16", 80, 32, 32, 0, ["m16n8k16.row.col.f32.f16", "x4.shared", ".trans", "cp.async.cg"]),
         ("bf16", 80, 32, 32, 3, ["m16n8k16.row.col.f32.bf16", ".trans"]),
         ("fp32", 80, 16, 32, 2, ["m16n8k8.row.col.f32.tf32"]),
+        ("fp64", 80, 16, 32, 0, ["m8n8k4.row.col.f64"]),
+        ("fp64", 90, 16, 32, 2, ["m16n8k16.row.col.f64"]),
         ("i8", 80, 64, 32, 2, ["m16n8k32.row.col.satfinite.s32.s8"]),
         ("fp8e4nv", 89, 64, 32, 2, ["m16n8k32.row.col.f32.e4m3"]),
         # A row of 16, 32 or 64 such elements gets a swizzle of 32, 64 or 128 bytes.
@@ -155,13 +158,14 @@ def test_a_swizzled_pipeline_has_no_bank_conflicts_in_any_order():
 def attend(q, k, v, out):
     at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
     scores = tl.dot(tl.load(q + at), tl.trans(tl.load(k + at)))
-    tl.store(out + at, tl.dot(tl.maximum(scores, 0).to(tl.float16), tl.load(v + at)))
+    tl.store(out + at, tl.dot(tl.maximum(scores, 0).to(v.dtype.element_ty), tl.load(v + at)))
 
 
-def test_a_product_that_takes_the_last_one_from_registers():
-    kernel = compiled(attend, "*fp16,*fp16,*fp16,*fp32", 90)
+@pytest.mark.parametrize("name", ["fp16", "fp32"])
+def test_a_product_that_takes_the_last_one_from_registers(name):
+    kernel = compiled(attend, f"*{name}," * 3 + "*fp32", 90)
     assert re.search(r"wgmma\.mma_async\S+ \{[^}]*\}, \{", kernel.asm["ptx"])
-    q, k, v = (small_integers((64, 64), "fp16", seed) for seed in range(3))
+    q, k, v = (small_integers((64, 64), name, seed) for seed in range(3))
     out = np.zeros((64, 64), np.float32)
     launch(kernel, [q, k, v, out], 1)
     np.testing.assert_array_equal(out, np.maximum(q.astype(float) @ k.T, 0) @ v)

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tolk_mlir.algebra.index import ONE, ZERO, Condition, Index, ceil_div, variables_of
+from tolk_mlir.algebra.ranges import Ranges
 
 CHUNK = 16
 """The bytes that addresses and strides must be multiples of."""
@@ -73,8 +74,13 @@ def box_of(
 
 def moves_whole(offset: Index, condition: Condition, dim: str, count: int) -> bool:
     """Whether each `count` elements along `dim` are adjacent, aligned as a whole, and all masked or none."""
-    variable = Index.var(dim)
-    if offset.stride(dim) != 1 or (offset - variable).divisor % count:
+    variable = within = Index.var(dim)
+    if offset.stride(dim) is None:
+        # Along flattened axes it jumps, but perhaps only between such runs.
+        ranges = Ranges()
+        within = ranges.declare("#within", count)
+        offset = ranges.simplify(offset.substitute({dim: variable * count + within}))
+    if offset.stride(str(within)) != 1 or (offset - within).divisor % count:
         return False
     for part in condition:
         stride = part.stride(dim)

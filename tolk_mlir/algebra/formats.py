@@ -8,6 +8,8 @@ from tolk_mlir.algebra.dtypes import DType
 
 FEW_ROWS = 8
 """Up to here, a product keeps the sums of all its rows in registers, and decodes each weight there."""
+DIGITS = {DType.BF16: 8, DType.F16: 11}
+"""The significant bits of the types that a weight may be decoded to, besides f32."""
 
 
 class Format(NamedTuple):

@@ -13,7 +13,8 @@ inputs and constants need no alignment.
 
 A GPU kernel takes a pointer for each buffer, an int64 for each size, the error pointer, and then each of its
 `tensor_maps` by value. It is launched as a one-dimensional grid of `tasks` workgroups of `threads` threads,
-with `scratch` bytes of dynamic shared memory. Every buffer is aligned to 16 bytes.
+with `scratch` bytes of dynamic shared memory. Every buffer is aligned to 16 bytes. One whose code has
+`griddepcontrol.wait` may be launched before the work ahead of it on the stream is over.
 
 A kernel that meets an index out of range skips that access and sets the error word to `INDEX_ERROR`.
 """
@@ -69,6 +70,8 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int
     """The bytes in a swizzled row of shared memory: 32, 64 or 128."""
+    rounds: bool = False
+    """Whether f32 elements are rounded to the nearest tf32 as they are loaded."""
 
     def evaluate(self, symbols: Mapping[str, int]) -> tuple[list[int], list[int]]:
         """The extents and the strides."""

@@ -8,7 +8,7 @@ matches no pattern is refused long before that. Several results come as one stru
 i32.
 
 In a template, `$r` is the next operand, `$=r` the next result, and `$+r` both. The letter is LLVM's
-constraint: `b` i1, `h` i16, `r` i32, `l` i64, `f` f32; and `p` is a pointer.
+constraint: `b` i1, `h` i16, `r` i32, `l` i64, `f` f32, `d` f64; and `p` is a pointer.
 """
 
 from __future__ import annotations
@@ -30,8 +30,9 @@ _TYPES: dict[str, Attribute] = {
     "r": builtin.i32,
     "l": builtin.i64,
     "f": builtin.f32,
+    "d": builtin.f64,
 }
-_SLOT = re.compile(r"\$([=+]?)([bhrlfp])")
+_SLOT = re.compile(r"\$([=+]?)([bhrlfdp])")
 
 
 class Assembly(NamedTuple):
@@ -130,6 +131,12 @@ def _mma(factor: str) -> str:
     return f"{opcode} {', '.join(groups)};"
 
 
+def _mma_f64(rows: str, depth: str) -> str:
+    left, right, sums = int(rows) * int(depth) // 32, int(depth) // 4, int(rows) // 4
+    groups = _group("$=d", sums), _group("$d", left), _group("$d", right), _group("$d", sums)
+    return f"mma.sync.aligned.m{rows}n8k{depth}.row.col.f64.f64.f64.f64 {', '.join(groups)};"
+
+
 def _wgmma(columns: str, factor: str, left: str, right: str, fresh: str) -> str:
     """`left` is `k` or `m` for the contiguous dimension of a shared matrix, or `r` for registers."""
     total, letter = ("s32", "r") if factor.endswith("8") else ("f32", "f")
@@ -151,8 +158,11 @@ def _tensor_load(multicast: str) -> str:
 
 _row("sreg", r"(tid\.x|ctaid\.x)", "mov.u32 $=r, %{0};", pure=True)
 _row("shfl", r"(bfly|idx)", "shfl.sync.{0}.b32 $=r, $r, $r, 31, -1;")
+_row("least", r"", "redux.sync.min.u32 $=r, $r, -1;")
 _row("bar", r"(sync|arrive)", "bar.{0} $r, $r;")
 _row("bar.warp", r"", "bar.warp.sync -1;")
+_row("grid", r"(wait|launch_dependents)", "griddepcontrol.{0};", 90)
+_row("prefetch", r"", "prefetch.global.L2 [$p];")
 
 _row("ex2", r"", "ex2.approx.ftz.f32 $=f, $f;", pure=True)
 _row("divide", r"", "div.full.f32 $=f, $f, $f;", pure=True)
@@ -166,6 +176,8 @@ _row(
     ),
 )
 _row("mma", r"(f16|bf16|tf32|s8|u8)", _mma)
+_row("dmma", r"m(8)k(4)", _mma_f64)
+_row("dmma.tall", r"m(16)k(4|8|16)", _mma_f64, 90)
 _row(
     "cp.async",
     r"(cg\.16|ca\.[48])",
@@ -174,7 +186,7 @@ _row(
 _row("cp.async.commit", r"", "cp.async.commit_group;")
 _row("cp.async.wait", r"(\d)", "cp.async.wait_group {0};")
 
-_row("wgmma", r"n([1-9]\d{0,2})\.(f16|bf16|s8|u8|e4m3|e5m2)\.([kmr])([kn])(\.fresh)?", _wgmma, 90)
+_row("wgmma", r"n([1-9]\d{0,2})\.(f16|bf16|tf32|s8|u8|e4m3|e5m2)\.([kmr])([kn])(\.fresh)?", _wgmma, 90)
 _row("wgmma.fence", r"", "wgmma.fence.sync.aligned;", 90)
 _row("wgmma.commit", r"", "wgmma.commit_group.sync.aligned;", 90)
 _row("wgmma.wait", r"(\d)", "wgmma.wait_group.sync.aligned {0};", 90)

@@ -15,9 +15,10 @@ for the ops shared with the kernel dialect.
 from __future__ import annotations
 
 from xdsl.ir import Dialect
-from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, traits_def
+from xdsl.irdl import irdl_op_definition, operand_def, prop_def, region_def, result_def, traits_def
 from xdsl.traits import HasParent, MemoryAllocEffect, Pure, RecursiveMemoryEffect
 
+from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import Index
 from tolk_mlir.algebra.layout import Layout, layout_fault, layout_size, thread_count
 from tolk_mlir.dialects import named, staging
@@ -102,6 +103,30 @@ class ForOp(named.LoopBase):
         super().verify_()
         varying = (self.start.data.variables | self.stop.data.variables) & self.function().axis_names
         require(not varying, "a loop's bounds cannot vary along a dimension")
+
+
+@irdl_op_definition
+class EachOp(named.NamedOp):
+    """`tile.each s of %mask` runs in order for each point `s` of the mask's one dimension where that holds.
+
+    It is for a GPU, where that dimension lies in the lanes and registers of each warp.
+    """
+
+    name = "tile.each"
+    SYNTAX = "$variable of % body"
+    variable = prop_def(WordAttr)
+    mask = operand_def(NamedType)
+    body = region_def("single_block")
+    traits = traits_def(RecursiveMemoryEffect())
+
+    def declares(self) -> tuple[str, ...]:
+        return (self.variable.data,)
+
+    def verify_(self) -> None:
+        dtype, dims = named_of(self.mask)
+        require(dtype is DType.BOOL and len(dims) == 1, "the mask must be a bool with one dimension")
+        last = self.body.block.last_op
+        require(isinstance(last, YieldOp) and not last.operands, "the body must end by yielding nothing")
 
 
 @irdl_op_definition
@@ -242,8 +267,8 @@ class BarrierOp(named.NamedOp):
 Tile = Dialect(
     "tile",
     [
-        *(FuncOp, AllocOp, ForOp, YieldOp, ConstantOp, IndexOp, TestOp, ApplyOp, BroadcastOp, PositionOp),
-        *(LoadOp, StoreOp, PrefetchOp, ReduceOp, ScanOp, DotOp, BarrierOp),
+        *(FuncOp, AllocOp, ForOp, EachOp, YieldOp, ConstantOp, IndexOp, TestOp, ApplyOp, BroadcastOp),
+        *(PositionOp, LoadOp, StoreOp, PrefetchOp, ReduceOp, ScanOp, DotOp, BarrierOp),
         *staging.OPS,
     ],
 )

@@ -98,11 +98,13 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
         *when(settings.CHECK_OOB.value, Step("tile-check-bounds")),
         *when(
             on_gpu,
+            Step("tile-share-scatters"),
             Step("tile-guard-updates"),
             Step("tile-arrange-tasks"),
             Step("tile-share-matrices"),
             Step("tile-pipeline"),
             Step("tile-preload"),
+            Step("tile-drop-barriers"),
             Step("tile-take-turns"),
             Step("tile-check-limits", target=name),
         ),

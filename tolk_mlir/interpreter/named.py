@@ -130,6 +130,10 @@ class _Task:
                 for self.variables[op.variable.data] in steps:
                     operands = self.run(op.block, operands)
                 return operands
+            case tile.EachOp():
+                for self.variables[op.variable.data] in np.flatnonzero(operands[0]).tolist():
+                    self.run(op.body.block, ())
+                return []
             case tile.AllocOp() | staging.MatrixBase():
                 buffer = buffer_of(op.result)
                 return [Memory(undefined(buffer.size.evaluate(self.variables), buffer.dtype))]

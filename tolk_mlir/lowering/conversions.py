@@ -31,6 +31,10 @@ def cast(b: Builder, value: Value, source: DType, result: DType) -> Value:
         return b.convert("fpext" if result.bits > source.bits else "fptrunc", value, element)
     if source.is_float:
         return _to_integer(b, value, result)
+    if result is DType.F32 and source.is_integer and source.bits == 8 and b.target.family != "cpu":
+        # A GPU converts an integer at an eighth of the rate that it adds floats.
+        wide = [b.resize(b.extract(value, i), I32, signed=source.is_signed) for i in range(value.type.lanes)]
+        return b.pack([b.convert("bitcast", each + 0x4B400000, F32) - 1.5 * 2**23 for each in wide])
     if result.is_float:
         return b.convert("sitofp" if source.is_signed else "uitofp", value, element)
     return b.resize(value, element, signed=source.is_signed)
@@ -78,6 +82,15 @@ def _has_f16(b: Builder) -> bool:
 
 
 def _widen(b: Builder, value: Value, source: DType) -> Value:
+    if source is DType.E4M3 and getattr(b.target, "capability", 0) >= 89:
+        # The instruction takes two at a time.
+        lanes = value.type.lanes
+        words = b.bitcast(b.splat(value, max(lanes, 2)), I16.vector(max(lanes // 2, 1)))
+        pairs = [
+            b.intrinsic("llvm.nvvm.e4m3x2.to.f16x2.rn", F16.vector(2), b.extract(words, i))
+            for i in range(words.type.lanes)
+        ]
+        return b.convert("fpext", b.pack([b.extract(pairs[i // 2], i % 2) for i in range(lanes)]), F32)
     if source is DType.E5M2:
         return _widen(b, b.convert("zext", value, I16) << 8, DType.F16)
     if source is DType.E4M3:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from xdsl.ir import Block
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.algebra.formats import FEW_ROWS
+from tolk_mlir.algebra.formats import DIGITS, FEW_ROWS
 from tolk_mlir.algebra.index import Index, product
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Labels
@@ -39,8 +39,6 @@ from tolk_mlir.ops.values import (
     materialize,
     promoted,
 )
-
-_DIGITS = {DType.BF16: 8, DType.F16: 11}
 
 
 def _contract(left: Value, right: Value, subscripts: str, batch: int, **formats: str | None) -> Value:
@@ -80,7 +78,7 @@ def _panels(x: Value, weight: Stored, x_format: str | None) -> Value:
         scales = broadcast_to(lift(scale_value(weight.scales[0]), wide), (*batch, panels, groups, width))
         return _contract(sums, scales, "mpgc pgc mpc", len(batch))
     dtype = DType.BF16 if x.dtype.bits == 8 else x.dtype
-    dtype = dtype if form.digits <= _DIGITS.get(dtype, 0) else wide
+    dtype = dtype if form.digits <= DIGITS.get(dtype, 0) else wide
     values = _spread(lift(group_values(weight), dtype), batch, 3)
     return _contract(lift(x, dtype), values, "mk pkc mpc", len(batch), **formats)
 

@@ -159,7 +159,7 @@ class _Moves:
                 Action.of("persist", self.target.cores),
                 Action.of("group", 8),
             )
-            yield from map(Action.of, ("reverse", "balance", "cluster", "alternate"))
+            yield from map(Action.of, ("reverse", "balance", "cluster", "alternate", "preload"))
             return
         for buffer in outline.function.block.args:
             if buffer_of(buffer).access == "out":

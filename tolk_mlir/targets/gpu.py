@@ -55,6 +55,11 @@ class TensorCore:
         return self.spelling == "tf32"
 
     @property
+    def reads_rounded(self) -> bool:
+        """Whether factors must be rounded on their way into shared memory, as it would cut them short."""
+        return self.rounds_factors and self.warps > 1
+
+    @property
     def transposes(self) -> bool:
         """Whether it can read a factor whose summed dimension is not the contiguous one."""
         return self.factor.itemsize == 2
@@ -71,9 +76,8 @@ def _cores(family: str, warps: int) -> tuple[TensorCore, ...]:
     return tuple(TensorCore(f"{family}_{name}", factor, total, name, warps) for name, factor, total in types)
 
 
-_WARP_CORES = _cores("mma", 1)
-# `wgmma` would cut f32 factors short where they lie, and not round them.
-_WARPGROUP_CORES = tuple(core for core in _cores("wgmma", 4) if not core.rounds_factors)
+_WARP_CORES = (*_cores("mma", 1), TensorCore("mma_f64", DType.F64, DType.F64, "f64", 1))
+_WARPGROUP_CORES = _cores("wgmma", 4)
 _FP8_CORES = tuple(
     TensorCore(f"wgmma_{dtype}", dtype, DType.F32, str(dtype), 4, 128) for dtype in (DType.E4M3, DType.E5M2)
 )
@@ -87,6 +91,8 @@ class GpuTarget(Target):
     tensor_cores: tuple[TensorCore, ...]
     copy_engine: bool = False
     """Whether it has TMA, and lets warps hand registers to one another."""
+    starts_early: bool = False
+    """Whether a kernel may be launched while the one before it runs, and wait for that one itself."""
     workgroup_memory: int
     """The most bytes of shared memory for one workgroup."""
     workgroup_registers: int = 1 << 16
@@ -141,6 +147,7 @@ _HOPPER = replace(
     capability=90,
     tensor_cores=tuple(TENSOR_CORES.values()),
     copy_engine=True,
+    starts_early=True,
     workgroup_memory=227 << 10,
 )
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from operator import index as as_integer
 from typing import Any, cast
 
 import numpy as np
 
 from tolk_mlir.algebra.formats import FORMATS, Format
+from tolk_mlir.frontends.numpy.arrays import HOST
 from tolk_mlir.frontends.numpy.objects import is_array
 from tolk_mlir.frontends.numpy.tracer import traced
 from tolk_mlir.frontends.numpy.wrapper import jit
@@ -17,6 +20,7 @@ from tolk_mlir.ops.graph import ACTIVE, current
 from tolk_mlir.ops.quantized import stored_matmul
 from tolk_mlir.ops.values import Value
 from tolk_mlir.outcome import InvalidInput, Phase, public_errors, raise_cause
+from tolk_mlir.runtime.cuda.dlpack import CUDA
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +54,7 @@ class Quantized:
 
     def dequantize(self) -> Any:
         """The exact values, as float32."""
-        return _dequantize(self)
+        return _where(self.codes, _dequantize)(self)
 
     def map(self, function: Any) -> Quantized:
         """With `function` applied to each of its arrays, such as one that copies them to a GPU."""
@@ -64,10 +68,10 @@ class Quantized:
         return self.map(lambda array: array[key])
 
     def __matmul__(self, other: Any) -> Any:
-        return _matmul(self, other)
+        return _where(self.codes, _matmul)(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        return _matmul(other, self)
+        return _where(self.codes, _matmul)(other, self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         raise TypeError(f"{self!r} is no array: use it in `x @ w`, or call .dequantize()")
@@ -94,20 +98,30 @@ def _stored(item: Quantized) -> Stored:
     return Stored(format_named(item.format), _value(item.codes), tuple(map(_value, item.scales)), *sizes)
 
 
-@jit
+@cache
+def _compiled(function: Callable[..., Any], device: str) -> Any:
+    return jit(function, device=device)
+
+
+def _where(array: Any, function: Callable[..., Any]) -> Any:
+    """`function`, compiled for the device that `array` is on. Inside `jit` it is traced like the rest."""
+    if ACTIVE.get() is not None:
+        return function
+    kind, index = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (HOST, 0)
+    return _compiled(function, f"cuda:{index}" if kind == CUDA else "cpu")
+
+
 def _dequantize(weight: Quantized) -> Any:
     with current().composite():
         return current().present(decode(_stored(weight)))
 
 
-@jit
 def _matmul(x: Any, weight: Any) -> Any:
     left, right = (_stored(item) if isinstance(item, Quantized) else _value(item) for item in (x, weight))
     with current().composite():
         return current().present(stored_matmul(left, right))
 
 
-@jit
 def _quantize(matrix: Any, name: str) -> Quantized:
     graph, value = current(), _value(matrix)
     rank = 1 if FORMATS[name].extent == "token" else 2
@@ -122,6 +136,11 @@ def _quantize(matrix: Any, name: str) -> Quantized:
     return Quantized(name, graph.present(stored.codes), scales, stored.depth, stored.columns)
 
 
+def _is_finite(scales: Any) -> Any:
+    # An exponent that is stored as a byte has its greatest value for NaN.
+    return (scales != 0xFF if scales.dtype == np.uint8 else np.isfinite(scales)).all()
+
+
 @public_errors()
 def quantize(w: Any, format: str) -> Quantized:
     """`w[..., depth, columns]` in a format of `algebra.formats`, with its groups along `depth`.
@@ -131,9 +150,11 @@ def quantize(w: Any, format: str) -> Quantized:
     name = format_named(format).name
     if ACTIVE.get() is not None:
         return cast(Quantized, _quantize(w, name))
-    made: Quantized = _quantize(w if is_array(w) else np.asarray(w), name)
-    # An exponent that is stored as a byte has its greatest value for NaN.
-    if not all((each != 0xFF if each.dtype == np.uint8 else np.isfinite(each)).all() for each in made.scales):
+    made: Quantized = _where(w, _quantize)(w if is_array(w) else np.asarray(w), name)
+    checks = (
+        _is_finite if isinstance(each, np.ndarray) else _where(each, _is_finite) for each in made.scales
+    )
+    if not all(check(each) for check, each in zip(checks, made.scales, strict=True)):
         detail = f"{name} cannot hold NaN, infinity, or numbers beyond float32's range"
         raise_cause(Phase.IMPORT, InvalidInput("values", detail))
     return made

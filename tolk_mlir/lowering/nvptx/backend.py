@@ -59,6 +59,10 @@ class NvptxBackend(Backend):
         self.threads = self.workers + staging.PRODUCER_THREADS * any(
             isinstance(op, staging.ProducerOp) for op in ops
         )
+        if target.starts_early:
+            # The kernel after this one then finds its workgroups in place, waiting likewise.
+            emit(b, "grid", "wait")
+            emit(b, "grid", "launch_dependents")
         (self.thread,) = emit(b, "sreg", "tid.x")
         self.has_warpgroups = any(
             cores.core_of(op, target).warps > 1 for op in ops if isinstance(op, tile.DotOp) and op.core.data
@@ -160,6 +164,9 @@ class NvptxBackend(Backend):
         else:
             b.branch(~b.any(~mask), whole, singly)
 
+    def prefetch(self, address: Value) -> None:
+        emit(self.b, "prefetch", "", address)
+
     def writers(self, digits: Sequence[Digit]) -> Condition:
         spare = []
         for level, number, count in (
@@ -214,6 +221,8 @@ class NvptxBackend(Backend):
     def expand(self, expansion: Expansion, op: Operation) -> None:
         if isinstance(op, tile.BarrierOp):
             self.barrier()
+        elif isinstance(op, tile.EachOp):
+            collectives.each(self, expansion, op)
         elif self.turns and isinstance(op, staging.TakeTurnOp):
             if not cores.takes_turn(op.prev_op, self.target):
                 self.turns.take()

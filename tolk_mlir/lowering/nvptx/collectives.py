@@ -1,4 +1,4 @@
-"""Reductions and scans across a workgroup: shuffles among lanes, and shared memory among warps."""
+"""Reductions, scans and `tile.each`: shuffles among lanes, and shared memory among warps."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import ZERO, Index
 from tolk_mlir.algebra.layout import WARP_LANES, Digit, Level
+from tolk_mlir.dialects import tile
+from tolk_mlir.dialects.named import named_of
 from tolk_mlir.lowering import shuffles
-from tolk_mlir.lowering.backend import ScanStep
+from tolk_mlir.lowering.backend import ScanStep, unsupported
 from tolk_mlir.lowering.builder import Value
 from tolk_mlir.lowering.expansion import Expansion
-from tolk_mlir.lowering.nvptx.instructions import exchange
+from tolk_mlir.lowering.nvptx.instructions import emit, exchange
 from tolk_mlir.lowering.scans import Combine
-from tolk_mlir.lowering.types import I8
+from tolk_mlir.lowering.types import I8, I32
 
 if TYPE_CHECKING:
     from tolk_mlir.lowering.nvptx.backend import NvptxBackend
@@ -79,6 +81,32 @@ def scan(
         earlier = [b.select(reached, *pair) for pair in zip(totals, earlier, strict=True)]
         totals = list(map(combine, totals, part))
     return [(backend.indices.test((own - 1,))[0], earlier)], totals
+
+
+def each(backend: NvptxBackend, expansion: Expansion, op: tile.EachOp) -> None:
+    """A lane keeps a bit for each of its points. The warp takes the least of all, until none is left."""
+    b, (dim,) = backend.b, named_of(op.mask).axes
+    *outer, lanes = expansion.dimensions.layouts[dim] or [None]
+    flags = expansion.registers_of(op.mask)
+    in_registers = all(digit and digit.level is Level.REGISTER for digit in outer)
+    if lanes != Digit(Level.LANE, WARP_LANES) or not in_registers or len(flags) > 31:
+        raise unsupported("each", "tile.each needs a dimension [register n, lane 32], with n under 32")
+    size, lane = len(flags) * WARP_LANES, backend.thread & WARP_LANES - 1
+
+    def least(bits: Value) -> Value:
+        own = b.intrinsic("llvm.ctpop", I32, (bits - 1) & ~bits) * WARP_LANES + lane
+        return emit(b, "least", "", own)[0]
+
+    def step(bits: Value, point: Value) -> tuple[Value, list[Value]]:
+        expansion.variables[op.variable.data] = backend.indices.variable(point, Index.of(size))
+        expansion.block(op.body.block)
+        bits = b.select(b.eq(point & WARP_LANES - 1, lane), bits & bits - 1, bits)
+        following = least(bits)
+        return following < size, [bits, following]
+
+    bits = shuffles.tree([b.convert("zext", flag, I32) << n for n, flag in enumerate(flags)], Value.__or__)
+    first = least(bits)
+    b.repeat([bits, first], step, first < size)
 
 
 def _publish(

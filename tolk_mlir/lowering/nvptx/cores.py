@@ -5,6 +5,10 @@ The addend has the layout that the core fixes: rows end in `[register 2, lane 8 
 `tile.matrix` is read where it lies, by `ldmatrix` or by `wgmma` itself; one that is loaded from other memory
 is loaded again as the core wants it. Only the left one may be computed: its summed dimension then has the
 layout of columns, which is why the result of one dot can feed the next.
+
+Where factors come from registers, only their agreement matters. So the rows of such a left factor may have
+their digits in any order, and so may the summed dimension if the right one is not in a matrix either. Then a
+thread can hold what lies together in memory. Warps may also differ along further dimensions.
 """
 
 from __future__ import annotations
@@ -16,10 +20,12 @@ from typing import TYPE_CHECKING
 from xdsl.ir import Operation, SSAValue
 
 from tolk_mlir.algebra.boxes import CHUNK, moves_whole
+from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import ZERO, Index
-from tolk_mlir.algebra.layout import Digit, Level, layout_size
+from tolk_mlir.algebra.layout import Digit, Layout, Level, layout_size
 from tolk_mlir.dialects import staging, tile
 from tolk_mlir.dialects.named import named_of
+from tolk_mlir.dialects.nvvm import ROWS
 from tolk_mlir.lowering.backend import unsupported
 from tolk_mlir.lowering.builder import Value
 from tolk_mlir.lowering.expansion import Expansion
@@ -29,6 +35,7 @@ from tolk_mlir.lowering.nvptx.instructions import emit
 from tolk_mlir.lowering.nvptx.matrices import MatrixAccess, SharedMatrix
 from tolk_mlir.lowering.tiles import Dimensions, Tile
 from tolk_mlir.lowering.types import F32, I32
+from tolk_mlir.passes.tile.share_matrices import holds_rounded
 from tolk_mlir.targets.gpu import FRAGMENT_COLUMNS, FRAGMENT_ROWS, GpuTarget, TensorCore
 
 if TYPE_CHECKING:
@@ -76,6 +83,17 @@ def multiply(backend: NvptxBackend, expansion: Expansion, op: tile.DotOp) -> Til
     return product.by_warpgroups() if product.core.warps > 1 else product.by_warps()
 
 
+def _is_reordered(layout: Layout, usual: Layout) -> bool:
+    """Whether it has the digits of `usual` in some order, and perhaps more registers and warps."""
+    lanes, wanted = ([d for d in each if d.level is Level.LANE] for each in (layout, usual))
+    return (
+        lanes == wanted
+        and all(digit in layout for digit in usual if digit.level is Level.WARP)
+        and layout_size(layout, Level.VECTOR) == layout_size(usual, Level.VECTOR)
+        and layout_size(layout, Level.REGISTER) % layout_size(usual, Level.REGISTER) == 0
+    )
+
+
 class _Product:
     def __init__(self, backend: NvptxBackend, expansion: Expansion, op: tile.DotOp) -> None:
         self.backend, self.expansion, self.op, self.b = backend, expansion, op, backend.b
@@ -83,24 +101,26 @@ class _Product:
         layouts = self.layouts = expansion.dimensions.layouts
         self._require((named_of(op.left).dtype, op.named.dtype) == (core.factor, core.total), "other types")
 
-        def only(dims: frozenset[str], what: str, ending: tuple[Digit, ...]) -> str:
-            found = [
-                dim
-                for dim in dims
-                if layout_size(layouts[dim]) > 1 and layouts[dim][-len(ending) :] == ending
-            ]
+        def only(what: str, ending: Layout, fits: Callable[[Layout], bool]) -> str:
+            found = [dim for dim in op.named.axes if fits(layouts[dim])]
             self._require(
                 len(found) == 1, f"one dimension of {what} that ends in [{', '.join(map(str, ending))}]"
             )
             return found[0]
 
-        self.m = only(op.named.axes, "rows", (*[Digit(Level.WARP, 4)] * (core.warps > 1), *FRAGMENT_ROWS))
-        self.n = only(op.named.axes, "columns", FRAGMENT_COLUMNS)
+        self.rows = (*[Digit(Level.WARP, 4)] * (core.warps > 1), *FRAGMENT_ROWS)
+        self.m = only("rows", self.rows, lambda layout: _is_reordered(layout, self.rows))
+        self.n = only("columns", FRAGMENT_COLUMNS, lambda layout: layout[-2:] == FRAGMENT_COLUMNS)
         self.left, self.right = (
             (op.left, op.right) if self.m in named_of(op.left).axes else (op.right, op.left)
         )
+        among_warps = {
+            dim
+            for dim in op.named.axes
+            if all(level is Level.WARP and stride % core.warps == 0 for level, _, stride in layouts[dim])
+        }
         large = [
-            {d for d in named_of(v).axes if layout_size(layouts[d]) > 1}
+            {d for d in named_of(v).axes - among_warps if layout_size(layouts[d]) > 1}
             for v in (self.left, self.right, op.addend)
         ]
         self.k = min(large[0] - {self.m}, default="")
@@ -110,7 +130,20 @@ class _Product:
         computed = not (isinstance(self.left.owner, tile.LoadOp) and is_deferred(self.left.owner))
         self.paired = core.rounds_factors and computed
         """Whether a lane takes two neighbours along the sum, as an accumulator holds them, and not two
-        that lie 4 apart. Any order will do if both factors have it."""
+        that lie 4 apart."""
+        lanes = 2 if self.paired else max(4 // core.factor.itemsize, 1)
+        count = self.steps * core.depth // (4 * lanes)
+        usual = (
+            *[Digit(Level.REGISTER, count)] * (count > 1),
+            Digit(Level.LANE, 4),
+            Digit(Level.VECTOR, lanes),
+        )
+        own = layouts[self.k]
+        reordered = own != usual and _is_reordered(own, usual) and not layout_size(own, Level.WARP) > 1
+        self.summed = own if reordered else usual
+        """The layout of the summed dimension, in a factor that is in registers."""
+        self.in_order = not (self.paired or reordered)
+        self._require(self.in_order or core.warps == 1, "a left factor that is summed in order")
         self.first = dict.fromkeys(layouts, 0)
         """A register's number along the dimensions of size 1."""
         leader = backend.warp // core.warps * core.warps
@@ -148,9 +181,16 @@ class _Product:
             lefts, rights = [left(i, step) for i in range(self.blocks)], [right(j, step) for j in columns]
             for words, totals in zip(lefts, self.totals, strict=True):
                 for j in columns:
-                    operands = (*words, *rights[j], *totals[4 * j : 4 * j + 4])
-                    totals[4 * j : 4 * j + 4] = emit(self.b, "mma", self.core.spelling, *operands)
+                    totals[4 * j : 4 * j + 4] = self._mma(words, rights[j], totals[4 * j : 4 * j + 4])
         return self._result()
+
+    def _mma(self, left: list[Value], right: list[Value], totals: list[Value]) -> list[Value]:
+        if self.core.factor is not DType.F64:
+            return emit(self.b, "mma", self.core.spelling, *left, *right, *totals)
+        if self.backend.target.capability >= ROWS["nvvm.dmma.tall"].capability:
+            return emit(self.b, "dmma.tall", "m16k4", *left, *right, *totals)
+        upper, lower = (emit(self.b, "dmma", "m8k4", left[i], *right, *totals[2 * i :][:2]) for i in (0, 1))
+        return upper + lower
 
     def by_warpgroups(self) -> Tile:
         b, core, last = self.b, self.core, self.layouts[self.n][-3:-2]
@@ -158,7 +198,7 @@ class _Product:
         self._require(width <= 32 and (core.total.is_float or width < 4 or width % 2 == 0), "other columns")
         self._require(self._shared(self.right) is not None, "its right factor in a tile.matrix")
         right_major, right = self._descriptors(self.right, self.n)
-        if self._shared(self.left):
+        if self._as_it_lies(self.left, self.m):
             left_major, left = self._descriptors(self.left, self.m)
         else:
             left_major, words = "r", self._fragments(self.left, self.m)
@@ -204,8 +244,18 @@ class _Product:
             return None
         self._require(is_deferred(load) and not load.condition.data, "unmasked loads that only dots use")
         unit = {dim: ZERO for dim in load.named.axes if dim not in (self.m, self.n, self.k)}
+        self._require(not any(self.layouts[dim] for dim in unit), "the same matrices in all warps")
+        self._require(holds_rounded(load.buffer) or not self.core.reads_rounded, "matrices of its own")
         offset = load.offset.data.substitute({**self.expansion.variables, **unit})
         return self.backend.transfers.matrix(load.buffer), offset
+
+    def _as_it_lies(self, factor: SSAValue, kept: str) -> tuple[SharedMatrix, Index] | None:
+        """As `_shared`, if `ldmatrix` or a descriptor can read the factor. Otherwise plain loads must."""
+        shared, ending = self._shared(factor), self.layouts[self.m][-len(self.rows) :]
+        if shared is None or not self.in_order or self.core.factor is DType.F64:
+            return None
+        turned = shared[1].stride(kept) == 1 and not self.core.transposes
+        return None if turned or (kept == self.m and ending != self.rows) else shared
 
     def _is_transposed(self, matrix: SharedMatrix, offset: Index, kept: str) -> bool:
         along, across = (kept, self.k) if offset.stride(kept) == 1 else (self.k, kept)
@@ -235,11 +285,10 @@ class _Product:
         return ("m" if kept == self.m else "n") if transposed else "k", descriptor
 
     def _fragments(self, factor: SSAValue, kept: str) -> Fragments:
-        shared = None if self.paired else self._shared(factor)
+        b, shared = self.b, self._as_it_lies(factor, kept)
         words = self._from_matrix(*shared, kept) if shared else self._from_registers(factor, kept)
-        if not self.core.rounds_factors:
+        if not self.core.rounds_factors or (self.core.reads_rounded and self._shared(factor)):
             return words
-        b = self.b
         return lambda block, step: [emit(b, "cvt.tf32", "", b.bitcast(w, F32))[0] for w in words(block, step)]
 
     def _from_matrix(self, matrix: SharedMatrix, offset: Index, kept: str) -> Fragments:
@@ -263,13 +312,7 @@ class _Product:
         return lambda block, step: squares(block - block % 2, step)[2 * (block % 2) :][:2]
 
     def _from_registers(self, factor: SSAValue, kept: str) -> Fragments:
-        load, lanes = factor.owner, 2 if self.paired else 4 // self.core.factor.itemsize
-        count = self.steps * self.core.depth // (4 * lanes)
-        summed = (
-            *[Digit(Level.REGISTER, count)] * (count > 1),
-            Digit(Level.LANE, 4),
-            Digit(Level.VECTOR, lanes),
-        )
+        load, summed, lanes = factor.owner, self.summed, layout_size(self.summed, Level.VECTOR)
         if isinstance(load, tile.LoadOp) and is_deferred(load):
             layouts = {self.k: summed, self.n: (*self.layouts[self.n][:-2], FRAGMENT_ROWS[-1])}
             placement = with_layouts(self.backend, self.expansion.placement(load), layouts)
@@ -290,10 +333,12 @@ class _Product:
         def word(row: int, column: int) -> Value:
             if self.paired:
                 return self.b.extract(held[{**self.first, kept: row, self.k: column // 2}], column % 2)
-            return self.b.bitcast(self.b.splat(held[{**self.first, kept: row, self.k: column}], lanes), I32)
+            value = self.b.splat(held[{**self.first, kept: row, self.k: column}], lanes)
+            return value if self.core.factor is DType.F64 else self.b.bitcast(value, I32)
 
         def words(block: int, step: int) -> list[Value]:
             rows = (2 * block, 2 * block + 1) if kept == self.m else (block,)
-            return [word(row, 2 * step + half) for half in (0, 1) for row in rows]
+            count = 1 if self.core.factor is DType.F64 else 2
+            return [word(row, count * step + half) for half in range(count) for row in rows]
 
         return words

@@ -9,12 +9,12 @@ from xdsl.dialects.builtin import StringAttr
 from tolk_mlir.dialects import nvvm
 from tolk_mlir.lowering.builder import Builder, Value
 from tolk_mlir.lowering.function import Properties
-from tolk_mlir.lowering.types import F32, I1, I16, I32, I64, integer
+from tolk_mlir.lowering.types import F32, F64, I1, I16, I32, I64, integer
 
 GLOBAL, SHARED = 1, 3
 """LLVM's address spaces."""
 
-_TYPES = {"b": I1, "h": I16, "r": I32, "l": I64, "f": F32}
+_TYPES = {"b": I1, "h": I16, "r": I32, "l": I64, "f": F32, "d": F64}
 
 
 @cache

@@ -17,7 +17,7 @@ _NAME = "kernel.tensor_maps"
 
 def set_tensor_maps(function: llvm.FuncOp, maps: Iterable[TensorMap]) -> None:
     rows: list[tuple[IndexLike, ...]] = [
-        (m.buffer, m.itemsize, m.swizzle, *m.box, *m.extents, *m.strides) for m in maps
+        (m.buffer, m.itemsize, m.swizzle, int(m.rounds), *m.box, *m.extents, *m.strides) for m in maps
     ]
     if rows:
         function.attributes[_NAME] = ArrayAttr([IndicesAttr(tuple(map(Index.of, row))) for row in rows])
@@ -27,9 +27,10 @@ def tensor_maps_of(function: llvm.FuncOp) -> tuple[TensorMap, ...]:
     rows = function.attributes.get(_NAME, ArrayAttr([]))
     maps = []
     for row in rows.data if isinstance(rows, ArrayAttr) else (None,):
-        if not isinstance(row, IndicesAttr) or len(row.data) != 11 or any(n.terms for n in row.data[:6]):
+        if not isinstance(row, IndicesAttr) or len(row.data) != 12 or any(n.terms for n in row.data[:7]):
             detail = f"the {_NAME} attribute of @{function.sym_name.data} is malformed"
             raise CauseAt(Phase.BACKEND_CODEGEN, InvalidInput("llvm", detail))
-        buffer, itemsize, swizzle, *box = map(int, row.data[:6])
-        maps.append(TensorMap(buffer, itemsize, row.data[6:9], row.data[9:], tuple(box), swizzle))
+        buffer, itemsize, swizzle, rounds, *box = map(int, row.data[:7])
+        extents, strides = row.data[7:10], row.data[10:]
+        maps.append(TensorMap(buffer, itemsize, extents, strides, tuple(box), swizzle, bool(rounds)))
     return tuple(maps)

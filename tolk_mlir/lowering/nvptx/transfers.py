@@ -21,8 +21,9 @@ from tolk_mlir.lowering.expansion import Expansion
 from tolk_mlir.lowering.nvptx.instructions import emit
 from tolk_mlir.lowering.nvptx.matrices import MATRIX_ALIGNMENT, MatrixAccess, SharedMatrix
 from tolk_mlir.lowering.nvptx.queues import BARRIER_BYTES, Queue, split_roles
-from tolk_mlir.lowering.tiles import Dimensions
+from tolk_mlir.lowering.tiles import Dimensions, Register
 from tolk_mlir.lowering.types import I32
+from tolk_mlir.passes.tile.share_matrices import holds_rounded
 from tolk_mlir.targets.gpu import FRAGMENT_COLUMNS, FRAGMENT_ROWS, STORE_BOX, STORE_SLOTS, outbox_bytes
 
 if TYPE_CHECKING:
@@ -106,10 +107,18 @@ class Transfers:
         access = MatrixAccess(
             self.backend, placement, self.matrix(op.buffer), op.buffer, op.offset.data, condition
         )
-        if isinstance(op, tile.StoreOp):
-            access.store(expansion.tiles[op.value])
-        else:
+        if isinstance(op, tile.LoadOp):
             expansion.tiles[op.result] = access.load()
+            return
+        b, value = self.b, expansion.tiles[op.value]
+
+        def rounded(register: Register) -> Value:
+            held = value[register]
+            words = [emit(b, "cvt.tf32", "", b.extract(held, lane))[0] for lane in range(held.type.lanes)]
+            return b.bitcast(b.pack(words), held.type)
+
+        rounds = holds_rounded(op.buffer)
+        access.store(expansion.dimensions.tile(named_of(op.value).axes, rounded) if rounds else value)
 
     def _copy(self, expansion: Expansion, op: staging.CopyOp) -> None:
         b, indices, placement, matrix = (
@@ -129,6 +138,8 @@ class Transfers:
             raise unsupported(
                 "copy", "a copy moves aligned vectors of 4, 8 or 16 bytes, each masked as a whole"
             )
+        if holds_rounded(op.target):
+            raise unsupported("copy", "only the copy engine or a store can round what wgmma_tf32 reads")
         with b.when(indices.test(self.backend.writers(dimensions.digits(placement.dims)))[0]):
             for register in dimensions.registers(placement.dims):
                 point = placement.lane(placement.point(register), lanes, 0)
@@ -161,8 +172,9 @@ class Transfers:
         if box is None or not isinstance(buffer, BlockArgument) or not op.varies_along() <= dims.keys():
             raise unsupported("box", f"the copy engine cannot take {op.offset.data} as a box")
         strides = tuple(stride * itemsize for stride in box.strides)
+        rounds = isinstance(op, staging.CopyOp) and holds_rounded(op.target)
         self.maps.append(
-            TensorMap(buffer.index, itemsize, box.extents, strides, (*shape, 1), shape[0] * itemsize)
+            TensorMap(buffer.index, itemsize, box.extents, strides, (*shape, 1), shape[0] * itemsize, rounds)
         )
         return box, self._parameters[len(self.maps) - 1]
 

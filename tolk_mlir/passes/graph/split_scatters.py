@@ -3,8 +3,8 @@
     scatter add(u[16384], base[1000], i[16384])   ->   base + sum(scatter add(u[256, 64], zeros[256, 1000],
     run, i))
 
-Atomic additions would give other bits on every run. The copies must fit a budget, so a large result stays
-serial.
+Atomic additions would give other bits on every run. The copies must fit a budget, so a large result gets
+none, and is left to `tile-share-scatters`.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from xdsl.passes import ModulePass
 
 from tolk_mlir.algebra.dtypes import Scalar
 from tolk_mlir.algebra.index import Index, ceil_div, product
+from tolk_mlir.algebra.layout import WARP_LANES
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Tensor
 from tolk_mlir.passes.graph.editor import Editor, functions_of, shape_of
@@ -25,6 +26,7 @@ from tolk_mlir.passes.graph.identities import neutral
 
 _SHORTEST_RUN = 64
 _FEWEST_COPIES = 4
+_FEWER_FOR_ROWS = 3
 _MOST_THREADS = 1 << 15
 
 
@@ -35,7 +37,7 @@ class SplitScattersPass(ModulePass):
     name = "tolk-split-scatters"
 
     size: int = 24
-    """The copies have at most `2**size` elements."""
+    """The copies have at most `2**size` elements, or an eighth of that if whole rows are scattered."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions_of(op):
@@ -52,7 +54,9 @@ class SplitScattersPass(ModulePass):
             return
         if not (count.is_constant and op.tensor.size.is_constant and int(op.tensor.size)):
             return
-        budget = (1 << self.size) // int(op.tensor.size)
+        # Tasks can also share a run by where its rows go, which needs no copy.
+        size = self.size - _FEWER_FOR_ROWS * (int(product(row)) >= WARP_LANES)
+        budget = (1 << max(size, 0)) // int(op.tensor.size)
         copies = min(int(count) // _SHORTEST_RUN, budget, _MOST_THREADS // int(product(row)))
         if copies < _FEWEST_COPIES:
             return

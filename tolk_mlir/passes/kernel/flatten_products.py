@@ -12,6 +12,7 @@ threads can share one axis while each adds up the other in place, with no partia
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -24,11 +25,14 @@ from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.attributes import ConditionAttr, ExtentsAttr, IndexAttr, Named, NamedType, NamesAttr
 from tolk_mlir.dialects.named import named_of
+from tolk_mlir.passes.schedule.gpu.fragments import few_row_products
 from tolk_mlir.passes.schedule.outline import Outline
 from tolk_mlir.passes.schedule.panels import panels_of
 
 _WHOLE_BLOCKS = 64
 _RUN = 16
+_PLAIN_RUN = 1
+FRAGMENT_RUN = 32
 
 
 @dataclass(frozen=True)
@@ -37,21 +41,43 @@ class FlattenProductsPass(ModulePass):
 
     name = "kernel-flatten-products"
 
+    few_rows_on_cores: bool = True
+    """Whether the schedule will put a few 16-bit rows times a stored weight on tensor cores."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in op.ops:
             if isinstance(function, kernel.FuncOp) and function.schedule.data is None:
                 outline = Outline(function)
+                if self.few_rows_on_cores and _cut_for_fragments(outline):
+                    continue
                 match outline.reductions:
                     case [kernel.ContractOp() as product] if (
                         outline.is_product(product) and not outline.loops
                     ):
                         if all(axes == product.named.axes for axes in outline.effects.values()):
-                            for group in (*outline.own_axes(product), product.mentioned_axes()):
+                            for group in outline.own_axes(product):
                                 _flatten(Outline(function), group)
+                            shared = named_of(product.left).axes & named_of(product.right).axes
+                            outline = Outline(function)
+                            # The copy engine could not take a box of such a sum, but nor can it take these.
+                            gathered = any(each.op.offset.data.calls() for each in outline.accesses)
+                            _flatten(outline, product.mentioned_axes() & shared, always=gathered)
                 _cut_into_runs(Outline(function))
 
 
-def _flatten(outline: Outline, group: frozenset[str]) -> None:
+def _cut_for_fragments(outline: Outline) -> bool:
+    """Give each such product an axis for a warp's steps, and one that warps share. False if there is none."""
+    products = few_row_products(outline)
+    for group in {frozenset(each.summed): each for each in products}.values():
+        function, axes = outline.function, frozenset(group.summed)
+        _flatten(Outline(function), axes, always=True)
+        (axis,) = axes.intersection(Outline(function).extents)
+        if not group.is_weighed:
+            _cut(Outline(function), axis, math.gcd(FRAGMENT_RUN, outline.size(axes)))
+    return bool(products)
+
+
+def _flatten(outline: Outline, group: frozenset[str], always: bool = False) -> None:
     if len(group) < 2:
         return
     # In the order that they have in memory, wherever some access has them all apart.
@@ -66,7 +92,9 @@ def _flatten(outline: Outline, group: frozenset[str]) -> None:
         for _, axis in sorted(zip(strides, outline.in_order(group), strict=True), key=lambda p: -abs(p[0]))
     ]
     shape = [outline.extents[axis] for axis in axes]
-    if not all(extent.is_constant and int(extent) for extent in shape[1:]) or shape[-1] % _WHOLE_BLOCKS == 0:
+    if not all(extent.is_constant and int(extent) for extent in shape[1:]):
+        return
+    if shape[-1] % _WHOLE_BLOCKS == 0 and not always:
         return
     flat = axes[-1]
     extents = {axis: extent for axis, extent in outline.extents.items() if axis not in axes[:-1]}
@@ -75,17 +103,38 @@ def _flatten(outline: Outline, group: frozenset[str]) -> None:
     _substitute(outline, extents, values, (flat,))
 
 
+def plain_few_rows(outline: Outline) -> str | None:
+    match outline.reductions:
+        case [kernel.ContractOp() as op] if (
+            outline.is_product(op) and len(op.axes.data) == 1 and not outline.loops
+        ):
+            if (
+                min(map(outline.size, outline.own_axes(op))) <= 8
+                and op.named.dtype is named_of(op.left).dtype
+            ):
+                return op.axes.data[0]
+    return None
+
+
 def _cut_into_runs(outline: Outline) -> None:
+    if (plain := plain_few_rows(outline)) and _PLAIN_RUN > 1:
+        if outline.extents[plain] % _PLAIN_RUN == 0:
+            _cut(outline, plain, _PLAIN_RUN)
+        return
     panels = panels_of(outline)
     if not panels or len({op.axes.data for op in outline.reductions}) > 1:
         return
     axis, extent = panels[0].step, outline.extents[panels[0].step]
     if panels[0].op.axes.data == (axis,) and extent.is_constant and extent % _RUN == 0 and int(extent) > _RUN:
-        taken = {*outline.extents, *outline.function.symbols()}
-        taken |= {op.variable.data for op in outline.ops if isinstance(op, kernel.PositionOp)}
-        run = next(name for n in range(len(taken) + 1) if (name := f"run{n or ''}") not in taken)
-        extents = {**outline.extents, axis: extent // _RUN, run: Index.of(_RUN)}
-        _substitute(outline, extents, {axis: Index.var(axis) * _RUN + Index.var(run)}, (axis, run))
+        _cut(outline, axis, _RUN)
+
+
+def _cut(outline: Outline, axis: str, length: int) -> None:
+    taken = {*outline.extents, *outline.function.symbols()}
+    taken |= {op.variable.data for op in outline.ops if isinstance(op, kernel.PositionOp)}
+    run = next(name for n in range(len(taken) + 1) if (name := f"run{n or ''}") not in taken)
+    extents = {**outline.extents, axis: outline.extents[axis] // length, run: Index.of(length)}
+    _substitute(outline, extents, {axis: Index.var(axis) * length + Index.var(run)}, (axis, run))
 
 
 def _substitute(
@@ -108,4 +157,6 @@ def _substitute(
         for value in op.results:
             dtype, own = named_of(value)
             if not own.isdisjoint(group):
-                Rewriter.replace_value_with_new_type(value, NamedType.new(Named(dtype, own - group | {*new})))
+                fixed = isinstance(op, kernel.ContractOp | kernel.ReduceOp | kernel.BroadcastOp)
+                axes = own - group | {*new} if fixed else op.varies_along()
+                Rewriter.replace_value_with_new_type(value, NamedType.new(Named(dtype, axes)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import count
 
 from xdsl.dialects.builtin import LocationAttr, NameLoc
 from xdsl.ir import Operation, SSAValue
@@ -155,6 +156,17 @@ def as_contraction(total: tolk.ReduceOp, left: SSAValue, right: SSAValue) -> Loc
     """The location of a sum of products, once a rule has made it a contraction."""
     factors, dtype = list(map(Requirements().format, (left, right))), _dtype(total.result)
     return _restated(total, contraction(factors, dtype, dtype, stated=True))
+
+
+def state_apart(op: Operation, before: Operation | None) -> None:
+    """Make nodes of their own of the elementwise ops that a rule has put between `before` and `op`."""
+    nodes, made = nodes_of(op.location), op.prev_op
+    for number in count():
+        if not nodes or made is None or made is before:
+            return
+        if isinstance(made, tolk.ElementwiseOp):
+            made.location = stating(Node(f"{nodes[0].name}_{number}", Requirements().of(made)), op.location)
+        made = made.prev_op
 
 
 def _restated(op: Operation, stated: Demand) -> LocationAttr:

@@ -155,6 +155,16 @@ def pipeline(schedule: Schedule, outline: Outline, depth: Phrase, unit: Phrase =
     return _request(schedule, "pipeline", *depth, *unit)
 
 
+def preload(schedule: Schedule, outline: Outline) -> Schedule:
+    """`preload()`: a GPU loads what passes through registers a block ahead of the dots."""
+    return _request(schedule, "preload")
+
+
+def share(schedule: Schedule, outline: Outline, owners: Phrase) -> Schedule:
+    """`share(64)`: a GPU makes 64 tasks of each of a scatter's, which share its steps by where they write."""
+    return _request(schedule, "share", _number(outline, owners))
+
+
 def persist(schedule: Schedule, outline: Outline, workgroups: Phrase) -> Schedule:
     """`persist(132)`: a GPU launches at most this many workgroups, which take the tasks in turn."""
     return _request(schedule, "persist", _number(outline, workgroups))
@@ -203,6 +213,8 @@ VERBS: dict[str, Callable[..., Schedule]] = {
         overlap,
         mma,
         pipeline,
+        preload,
+        share,
         persist,
         group,
         reverse,

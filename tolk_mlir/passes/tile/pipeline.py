@@ -38,7 +38,7 @@ from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.dialects.named import buffer_of, named_of
 from tolk_mlir.passes.tile.arrange_tasks import fresh_name, loop_around
 from tolk_mlir.passes.tile.requests import count_in, take_request
-from tolk_mlir.passes.tile.share_matrices import fragment_columns
+from tolk_mlir.passes.tile.share_matrices import fragment_columns, holds_rounded
 from tolk_mlir.support import remarks
 from tolk_mlir.targets.gpu import FRAGMENT_ROWS, STORE_BOX
 
@@ -175,6 +175,8 @@ def _drop_idle_barriers(function: tile.FuncOp, between: type[Operation] | None =
 def _overlap(function: tile.FuncOp, fills: list[_Fill], depth: int) -> None:
     loops: dict[tile.ForOp, list[_Fill]] = {}
     for fill in fills:
+        if holds_rounded(fill.store.buffer):
+            continue
         if depth > 1 and fill.loop and fill.loop.results:
             loops.setdefault(fill.loop, []).append(fill)
         else:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
@@ -20,7 +21,7 @@ from tolk_mlir.algebra.layout import Level, layout_size
 from tolk_mlir.dialects import staging, tile
 from tolk_mlir.dialects.attributes import Buffer, WordAttr
 from tolk_mlir.dialects.named import buffer_of
-from tolk_mlir.targets.gpu import FRAGMENT_COLUMNS
+from tolk_mlir.targets.gpu import FRAGMENT_COLUMNS, TENSOR_CORES
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,14 @@ def fragment_columns(function: tile.FuncOp, store: tile.StoreOp, multiple: int) 
                 whole = moves_whole(store.offset.data, store.condition.data, dim, CHUNK // 2)
                 return dim if whole and 8 * pairs % multiple == 0 else None
     return None
+
+
+def holds_rounded(matrix: SSAValue) -> bool:
+    """Whether nothing reads it but dots on a core that needs its factors rounded beforehand."""
+    loads = [use.operation for use in matrix.uses if isinstance(use.operation, tile.LoadOp)]
+    users = [use.operation for load in loads for use in load.result.uses]
+    cores = [TENSOR_CORES.get(user.core.data) if isinstance(user, tile.DotOp) else None for user in users]
+    return bool(cores) and all(core and core.reads_rounded for core in cores)
 
 
 def _swizzle(function: tile.FuncOp, alloc: tile.AllocOp) -> None:

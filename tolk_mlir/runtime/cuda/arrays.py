@@ -62,6 +62,9 @@ class DeviceArray:
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device=cuda:{self.context.index})"
 
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
     def numpy(self) -> Array:
         with self.context:
             return download(self.context, self.view.address, self.shape, self.dtype, 0)

@@ -61,7 +61,20 @@ class Function:
         name = declared.split(",")[-1 - len(self.kernel.tensor_maps)].split()[-1]
         return len(re.findall(rf"{re.escape(name)}(?![\w$])", text)) > 1
 
-    def allow_shared(self, size: int) -> None:
+    def configuration(self, tasks: int, shared: int) -> Any:
+        """For `cuLaunchKernelEx`, but for the stream."""
+        self._allow_shared(shared)
+        made = driver.CUlaunchConfig()
+        made.gridDimX, made.blockDimX, made.sharedMemBytes = tasks, self.kernel.threads, shared
+        made.gridDimY = made.gridDimZ = made.blockDimY = made.blockDimZ = 1
+        if b"griddepcontrol.wait" in self.kernel.code:
+            early = driver.CUlaunchAttribute()
+            early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            made.attrs, made.numAttrs = [early], 1
+        return made
+
+    def _allow_shared(self, size: int) -> None:
         if size <= max(self._shared, 48 << 10):
             return
         if size > (limit := self._context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")):
@@ -72,6 +85,10 @@ class Function:
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._context.check(driver.cuFuncSetAttribute(self.handle, attribute, size), Phase.LAUNCH)
         self._shared = size
+
+
+_Call = tuple[Any, Function, int]
+"""A launch's configuration, its kernel, and the address of its parameter block."""
 
 
 class _Map:
@@ -86,6 +103,7 @@ class _Map:
         extents, strides = described.evaluate(symbols)
         rank, swizzle = len(extents), f"{described.swizzle}B" if described.swizzle else "NONE"
         element = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[described.itemsize]
+        element = "TFLOAT32" if described.rounds else element
         self._head = (
             self.pointer,
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}").value,
@@ -163,10 +181,9 @@ class Launches:
 
         maps: dict[tuple[int, TensorMap], _Map] = {}
         self._blocks: list[Any] = []
-        self._calls: list[tuple[tuple[Any, ...], int, str]] = []
+        self._calls: list[_Call] = []
         for step in plan.steps:
             function = functions[step.kernel]
-            function.allow_shared(step.scratch)
             sizes = (ctypes.c_int64 * len(step.sizes))(*step.sizes)
             pointers = [
                 ctypes.addressof(self._table) + 8 * slot[buffer] for buffer in (*step.buffers, "error")
@@ -179,8 +196,8 @@ class Launches:
                 pointers.append(maps[key].pointer)
             block = (ctypes.c_uint64 * len(pointers))(*pointers)
             self._blocks += [sizes, block]
-            head = (function.handle, step.tasks, 1, 1, function.kernel.threads, 1, 1, step.scratch)
-            self._calls.append((head, ctypes.addressof(block), function.kernel.name))
+            configuration = function.configuration(step.tasks, step.scratch)
+            self._calls.append((configuration, function, ctypes.addressof(block)))
         self._maps = list(maps.values())
 
     def _point(self, addresses: tuple[int, ...]) -> None:
@@ -197,10 +214,12 @@ class Launches:
                 tensor_map.point(self._context, address)
         self._addresses = addresses
 
-    def _enqueue(self, stream: Any, calls: Sequence[tuple[tuple[Any, ...], int, str]] | None = None) -> None:
-        for head, block, name in self._calls if calls is None else calls:
-            if status := driver.cuLaunchKernel(*head, stream, block, 0)[0]:
-                raise self._context.failure(status, Phase.LAUNCH, f"at the launch of kernel {name}")
+    def _enqueue(self, stream: Any, calls: Sequence[_Call] | None = None) -> None:
+        for configuration, function, block in self._calls if calls is None else calls:
+            configuration.hStream = stream
+            if status := driver.cuLaunchKernelEx(configuration, function.handle, block, 0)[0]:
+                where = f"at the launch of kernel {function.kernel.name}"
+                raise self._context.failure(status, Phase.LAUNCH, where)
 
     def run(self, addresses: tuple[int, ...], stream: int) -> None:
         """Allocators hand out the same addresses again and again, so a set that comes twice gets a graph."""

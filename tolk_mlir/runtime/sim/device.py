@@ -112,6 +112,7 @@ class SimExecutable(Executable):
                         *item.evaluate(plan.symbols),
                         item.box,
                         item.swizzle,
+                        item.rounds,
                     ).encode()
                     for item in program.kernels[step.kernel].tensor_maps
                 ]

@@ -23,6 +23,8 @@ class TensorMap:
     box: Sequence[int]
     swizzle: int = 0
     """The width of the swizzle in bytes, or 0."""
+    rounds: bool = False
+    """Whether its type is TFLOAT32, which a load rounds to."""
 
     def encode(self) -> bytes:
         rank, row = len(self.extents), self.box[0] * self.itemsize
@@ -41,12 +43,13 @@ class TensorMap:
             if not holds:
                 raise Hazard(Kind.ILLEGAL, f"a tensor map must {rule}: {self}")
         spare = [0] * (5 - rank)
-        head = (_MARK, self.address, self.itemsize, rank, self.swizzle, 0)
+        head = (_MARK, self.address, self.itemsize, rank, self.swizzle, self.rounds)
         return _LAYOUT.pack(*head, *self.extents, *spare, *self.strides, *spare, *self.box, *spare)
 
     @staticmethod
     def decode(data: bytes) -> TensorMap:
-        mark, address, itemsize, rank, swizzle, _, *rest = _LAYOUT.unpack(data)
+        mark, address, itemsize, rank, swizzle, rounds, *rest = _LAYOUT.unpack(data)
         if mark != _MARK:
             raise Hazard(Kind.ILLEGAL, "the operand is not a tensor map")
-        return TensorMap(address, itemsize, rest[:rank], rest[5 : 4 + rank], rest[9 : 9 + rank], swizzle)
+        extents, strides, box = rest[:rank], rest[5 : 4 + rank], rest[9 : 9 + rank]
+        return TensorMap(address, itemsize, extents, strides, box, swizzle, bool(rounds))

@@ -16,13 +16,25 @@ from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import named_of
 from tolk_mlir.passes.schedule.draft import Draft, round_up
 from tolk_mlir.passes.schedule.gpu.cores import column_layout, decline, pick_core, row_layout
-from tolk_mlir.passes.schedule.gpu.layouts import Factor, lanes, layout, power_above, registers, vector, warps
+from tolk_mlir.passes.schedule.gpu.layouts import (
+    Factor,
+    crossed_lanes,
+    layout,
+    power_above,
+    registers,
+    vector,
+    warps,
+)
 from tolk_mlir.targets.gpu import GpuTarget, TensorCore, outbox_bytes
 
 if TYPE_CHECKING:
     from tolk_mlir.passes.schedule.choose import SchedulePass
 
 _LARGEST_HEAD = 256
+_FMA = None
+_KEYS = 64
+_UNROLL = 16
+_ORDER = ""
 
 
 def schedule_attention(draft: Draft, target: GpuTarget, options: SchedulePass) -> bool:
@@ -66,6 +78,10 @@ def schedule_attention(draft: Draft, target: GpuTarget, options: SchedulePass) -
     return False
 
 
+def _objection(core: TensorCore) -> str | None:
+    return "cannot take its weights as an accumulator holds them" if core.reads_rounded else None
+
+
 class _Attention:
     def __init__(
         self,
@@ -95,10 +111,13 @@ class _Attention:
             decline(self.product, "its scores and its values differ in dtype")
         elif max(self._sizes(1).values()) * self.itemsize > 2 * _LARGEST_HEAD:
             decline(self.product, "its heads are too large for their dtype")
-        elif self.itemsize == 1:
-            decline(self.product, "8-bit weights cannot stay in registers between two of them")
+        elif self.itemsize in (1, 8):
+            decline(
+                self.product, f"{8 * self.itemsize}-bit weights cannot stay in registers between two of them"
+            )
         else:
-            core = pick_core(self.outline, self.product, (self.i, self.e, self.j), self.target, options)
+            axes = self.i, self.e, self.j
+            core = pick_core(self.outline, self.product, axes, self.target, options, _objection)
         if core is not None and options.tensor_cores == 1:
             self._with_core(core)
         elif self.rows < 8 or not self._with_fma():
@@ -113,7 +132,9 @@ class _Attention:
         even = self.specialized and (not causal or -tasks % cores <= tasks // 10)
         if causal and blocks > 1:
             # The last rows have most to do: they must not start last, nor be all that a workgroup gets.
-            draft.others.append(Action.of("balance" if even else "reverse"))
+            draft.others.append(Action.of("balance" if even or _ORDER == "balance" else "reverse"))
+            if _ORDER == "group" and len(draft.parallel) > 1:
+                draft.others.append(Action.of("group", self.outline.size(draft.parallel[-2:-1])))
         if even and tasks > cores:
             draft.others.append(Action.of("persist", cores))
         return True
@@ -177,20 +198,17 @@ class _Attention:
             and self.rows > 32
             and self.outline.size(self.outline.independent) >= 96 * self.target.cores
         )
-        rows, warp_count, across = (64, 8, 16) if tall else (16, 4, 16)
-        sizes.update({self.i: rows, self.j: 64 if head <= 256 else 32})
+        rows, warp_count, across = _FMA or ((64, 8, 16) if tall else (16, 4, 16))
+        sizes.update({self.i: rows, self.j: _KEYS if head <= 256 else 32})
         spare = self.target.workgroup_memory - rows * (sizes[self.j] + 8) * total
         if self._bytes(sizes, 1) > spare:
             return False
         width, down = math.gcd(16 // total, sizes[self.e] // across), WARP_LANES // across
-        draft.tiles.update(dict.fromkeys(sizes, layout(registers(16))))
-        draft.tiles[self.i] = layout(
-            registers(rows // warp_count // down), warps(warp_count), lanes(down, across)
-        )
-        draft.tiles[self.e] = layout(
-            registers(sizes[self.e] // across // width), lanes(across), vector(width)
-        )
-        keys = {self.j: layout(registers(sizes[self.j] // across), lanes(across))}
+        draft.tiles.update(dict.fromkeys(sizes, layout(registers(_UNROLL))))
+        row_lanes, column_lanes = crossed_lanes(across)
+        draft.tiles[self.i] = layout(registers(rows // warp_count // down), warps(warp_count), *row_lanes)
+        draft.tiles[self.e] = layout(registers(sizes[self.e] // across // width), column_lanes, vector(width))
+        keys = {self.j: layout(registers(sizes[self.j] // across), column_lanes)}
         weights = self.product.left
         while isinstance(weights.owner, kernel.ApplyOp) and weights.owner.operator.data == "cast":
             weights = weights.owner.operands[0]

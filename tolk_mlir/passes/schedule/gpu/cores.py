@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tolk_mlir.algebra.layout import Layout
@@ -23,7 +23,12 @@ def decline(op: kernel.ContractOp, reason: str) -> None:
 
 
 def pick_core(
-    outline: Outline, op: kernel.ContractOp, axes: Sequence[str], target: GpuTarget, options: SchedulePass
+    outline: Outline,
+    op: kernel.ContractOp,
+    axes: Sequence[str],
+    target: GpuTarget,
+    options: SchedulePass,
+    objection: Callable[[TensorCore], str | None] = lambda core: None,
 ) -> TensorCore | None:
     """The first core that fits the row, column and summed axes. If there is none, a remark says why."""
     factor, total = named_of(op.left).dtype, op.named.dtype
@@ -45,6 +50,8 @@ def pick_core(
             reason = f"{'x'.join(map(str, shape))} does not divide its sizes, and TC_OPT forbids padding"
         elif core.warps > 1 and not options.stage:
             reason = f"{core.name} reads only shared memory, and STAGE is off"
+        elif said := objection(core):
+            reason = f"{core.name} {said}"
         elif core.warps == 1 or options.core_number >= 0 or 2 * outline.size(axes[:1]) > core.rows:
             return core
     decline(op, reason if options.tensor_cores else "TC is 0")

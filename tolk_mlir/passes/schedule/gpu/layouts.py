@@ -8,10 +8,10 @@ from collections.abc import Iterable
 import numpy as np
 from xdsl.ir import SSAValue
 
-from tolk_mlir.algebra.boxes import CHUNK
+from tolk_mlir.algebra.boxes import CHUNK, moves_whole
 from tolk_mlir.algebra.index import Index
 from tolk_mlir.algebra.layout import WARP_LANES, Digit, Layout, Level
-from tolk_mlir.dialects.named import named_of
+from tolk_mlir.dialects.named import axes_of, named_of
 from tolk_mlir.passes.schedule.outline import Access, Outline
 
 
@@ -41,6 +41,20 @@ def threads(count: int, stride: int = 1) -> Layout:
     return layout(warps(count // within, max(stride // WARP_LANES, 1)), lanes(within, stride))
 
 
+_CROSSED = False
+
+
+def crossed_lanes(across: int) -> tuple[Layout, Digit]:
+    """The lanes of the rows and of the columns of a product by FMA, with `across` for the columns.
+
+    Shared memory serves 16 lanes' vectors at once, and not 8, if neighbours read the same one, or lanes that
+    are two apart do. So one factor gets the lowest bit of the lane's number, and the other the next.
+    """
+    if not _CROSSED:
+        return layout(lanes(WARP_LANES // across, across)), lanes(across)
+    return layout(lanes(WARP_LANES // 2 // across, 2 * across), lanes(2)), lanes(across, 2)
+
+
 def power_above(value: float) -> int:
     """The least power of two that is `value` or more."""
     return 1 << max(math.ceil(value) - 1, 0).bit_length()
@@ -50,6 +64,15 @@ def aligned_width(accesses: Iterable[Access], axis: str, widest: int) -> int:
     """The longest vector along `axis`, up to `widest`, that is aligned in all of `accesses`."""
     rests = (access.op.offset.data - Index.var(axis) for access in accesses)
     return math.gcd(widest, *(rest.divisor for rest in rests))
+
+
+def run_width(access: Access, axis: str, widest: int) -> int:
+    """As `aligned_width`, where the offset may jump between runs, as it does along flattened axes."""
+    if axis in axes_of(access.op.using):
+        return 1
+    while widest > 1 and not moves_whole(access.op.offset.data, (), axis, widest):
+        widest //= 2
+    return widest
 
 
 def distance(access: Access, axis: str) -> float:
@@ -78,18 +101,24 @@ class Factor:
             (summed, kept), key=lambda axis: sum(min(distance(each, axis), 64) for each in loads)
         )
         """The axis that is contiguous in global memory."""
-        self.width = aligned_width(loads, self.along, CHUNK // self.itemsize)
-        if any(access.stride(self.along) != 1 for access in loads):
-            self.width = 1
+        widest = CHUNK // self.itemsize
+        self.width = min((run_width(access, self.along, widest) for access in loads), default=widest)
         packed = [each for each in loads if each.stride(summed) is None and each.stride(kept) == 1]
-        if len(packed) == len(loads) > 1 and not any(each.op.using for each in loads):
-            # A word holds a run of the summed axis, and one thread decodes all of it.
-            self.along, self.width = summed, CHUNK // self.itemsize
+        self.packed = len(packed) == len(loads) > 1 and not any(each.op.using for each in loads)
+        """Whether a word holds a run of the summed axis, all of which one thread decodes."""
+        if self.packed:
+            self.along, self.width = summed, widest
         plain = [access.op for access in loads] == [value.owner] and not loads[0].op.using
         self.turned = self.along == kept and (not transposes or self.width * self.itemsize < 4)
         """Whether threads gather the rows of the copy from the columns of the source."""
         self.asynchronous = plain and not self.turned and self.width * self.itemsize >= 4
-        self.boxed = self.asynchronous and self.width * self.itemsize == CHUNK
+        self.boxed = (
+            self.asynchronous
+            and self.width == widest
+            and None not in (loads[0].op.offset.data.stride(axis) for axis in (kept, summed))
+        )
+        self.decoded = not plain and bool(loads) and all(each.stride(kept) == 1 for each in loads)
+        """Whether it is computed from loads that all run along the kept axis."""
 
     @property
     def last(self) -> str:
@@ -102,7 +131,9 @@ class Factor:
         width = min(self.width, 4) if self.turned else self.width
         deep = math.gcd(CHUNK // self.itemsize, sizes[across]) if self.turned else 1
         columns, rows = sizes[along] // width, sizes[across] // deep
-        column_lanes = math.gcd(WARP_LANES, columns)
+        column_lanes = math.gcd(
+            WARP_LANES // math.gcd(WARP_LANES, rows) if self.packed else WARP_LANES, columns
+        )
         row_lanes = math.gcd(WARP_LANES // column_lanes, rows)
         row_warps = math.gcd(warp_count, rows // row_lanes)
         column_warps = math.gcd(warp_count // row_warps, columns // column_lanes)

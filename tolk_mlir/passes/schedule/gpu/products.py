@@ -10,13 +10,23 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from tolk_mlir.algebra.actions import Action
-from tolk_mlir.algebra.index import ceil_div
+from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.algebra.index import ceil_div, estimate, product
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import named_of
 from tolk_mlir.passes.schedule.draft import Draft
 from tolk_mlir.passes.schedule.gpu.cores import column_layout, decline, pick_core, row_layout
-from tolk_mlir.passes.schedule.gpu.layouts import Factor, distance, lanes, layout, registers, vector, warps
-from tolk_mlir.targets.gpu import GpuTarget, TensorCore, outbox_bytes
+from tolk_mlir.passes.schedule.gpu.layouts import (
+    Factor,
+    crossed_lanes,
+    distance,
+    layout,
+    power_above,
+    registers,
+    vector,
+    warps,
+)
+from tolk_mlir.targets.gpu import FRAGMENT_ROWS, GpuTarget, TensorCore, outbox_bytes
 
 if TYPE_CHECKING:
     from tolk_mlir.passes.schedule.choose import SchedulePass
@@ -60,6 +70,11 @@ _SMALLEST_RESULT = 256
 _FEW_ROWS = 8
 _MOST_SLOTS = 6
 _MOST_GROUPED = 16
+_PRELOAD = True
+_ASYNC_COLUMNS = 128
+_DECODING = 256
+_DECODING_PRELOAD = 1
+_DECODING_DEPTH = 64
 
 
 def schedule_product(draft: Draft, target: GpuTarget, options: SchedulePass) -> bool:
@@ -112,22 +127,49 @@ class _Product:
         if self.rows * self.columns < _SMALLEST_RESULT or self.depth < _FEW_ROWS:
             decline(self.op, "its matrices are too small")
             return False
-        core = pick_core(self.outline, self.op, (self.m, self.n, self.k), self.target, self.options)
+        self.factors = self._factors(transposes=True)
+        axes = self.m, self.n, self.k
+        core = pick_core(self.outline, self.op, axes, self.target, self.options, self._objection)
         if core is None and min(self.rows, self.columns) <= _FEW_ROWS:
             return False
-        transposes = core is None or core.transposes
-        self.factors = [
-            Factor(self.outline, value, axis, self.k, transposes=transposes) for axis, value in self.sides
-        ]
+        if core is not None and core.reads_rounded and self._suits_the_engine():
+            # The left factor can pass through registers, and so may lie either way.
+            if self.factors[1].along != self.k:
+                self._exchange_sides()
+        elif core is not None and not core.transposes and core.factor is not DType.F64:
+            self.factors = self._factors(transposes=False)
         draft = self.draft
         draft.parallel = [*self.batch, self.m, self.n]
         draft.blocks = dict.fromkeys(self.op.axes.data, 1)
-        draft.order = [self.k] if len(self.op.axes.data) > 1 else []
+        # An axis that only picks among values that were loaded together goes inside the loads.
+        within = [
+            axis for axis in self.op.axes.data if not any(axis in a.axes for a in self.outline.accesses)
+        ]
+        draft.order = [self.k, *within] if len(self.op.axes.data) > 1 else []
         if core is None:
             self._with_fma()
-        else:
+        elif not self._with_decoding(core):
             self._with_core(core)
         return True
+
+    def _factors(self, *, transposes: bool) -> list[Factor]:
+        return [
+            Factor(self.outline, value, axis, self.k, transposes=transposes) for axis, value in self.sides
+        ]
+
+    def _exchange_sides(self) -> None:
+        self.sides, self.factors = self.sides[::-1], self.factors[::-1]
+        self.m, self.n, self.rows, self.columns = self.n, self.m, self.columns, self.rows
+
+    def _suits_the_engine(self) -> bool:
+        return all(f.boxed for f in self.factors) and any(f.along == self.k for f in self.factors)
+
+    def _objection(self, core: TensorCore) -> str | None:
+        if core.factor is DType.F64 and min(self.rows, self.columns) <= _FEW_ROWS:
+            return "gains nothing with so few rows"
+        if core.reads_rounded and self.options.core_number < 0 and not self._suits_the_engine():
+            return "would have threads round its factors"
+        return None
 
     def _tasks(self, blocking: Blocking) -> int:
         blocks = math.ceil(self.rows / blocking.rows) * math.ceil(self.columns / blocking.columns)
@@ -153,6 +195,8 @@ class _Product:
         for factor in self.factors:
             draft.staged[factor.value] = factor.copy(sizes, blocking.warps)
         slots = min(memory // ((blocking.rows + blocking.columns) * depth * self.itemsize), most_slots)
+        if _PRELOAD and not all(factor.asynchronous for factor in self.factors):
+            draft.others.append(Action.of("preload"))
         if any(factor.asynchronous for factor in self.factors):
             steps = math.ceil(self.depth / depth)
             draft.others.append(Action.of("pipeline", max(slots if how else min(slots, steps), 1), *how))
@@ -186,7 +230,14 @@ class _Product:
         if not engine or core.short_sums:
             # Copying threads need registers of their own, and so do partial sums.
             light = core.warps > 1 or all(factor.asynchronous for factor in self.factors)
-            candidates = [c for c in candidates if c.rows * c.columns <= 128 * (128 if light else 64)]
+            most = (
+                _ASYNC_COLUMNS
+                if core.warps > 1 and not core.short_sums and all(f.asynchronous for f in self.factors)
+                else 128
+            )
+            candidates = [c for c in candidates if c.rows * c.columns <= 128 * (most if light else 64)]
+        if core.total is DType.F64:
+            candidates = [c for c in candidates if c.rows * c.columns <= 64 * 64]
         blocking = self._best(candidates, 96 if core.warps > 1 else 48)
         draft.tiles[self.m] = row_layout(core, blocking.rows, blocking.row_warps)
         draft.tiles[self.n] = column_layout(blocking.columns, blocking.column_warps, blocking.row_warps)
@@ -216,7 +267,56 @@ class _Product:
                     draft.others.append(Action.of("cluster"))
         else:
             # Two workgroups on a multiprocessor hide each other's waits.
-            self._stage(blocking, depth, max(target.workgroup_memory // 2, 96 << 10), 4)
+            sharers = 2 if blocking.rows * blocking.columns <= 128 * 128 else 1
+            self._stage(blocking, depth, max(target.workgroup_memory // sharers, 96 << 10), 4)
+
+    def _with_decoding(self, core: TensorCore) -> bool:
+        """If one factor is decoded and the copy engine takes the other, decode straight into fragments.
+
+        It becomes the left one, of which each warpgroup has its own rows. So the warpgroups need no barrier,
+        and one decodes while the other multiplies.
+        """
+        draft, target, outline = self.draft, self.target, self.outline
+        weight, other = sorted(self.factors, key=lambda factor: factor.boxed)
+        usable = target.copy_engine and core.warps > 1 and core.transposes and self.options.tensor_cores == 1
+        if not (
+            _DECODING
+            and usable
+            and weight.decoded
+            and other.boxed
+            and outline.size([weight.kept]) >= core.rows
+        ):
+            return False
+        if weight is self.factors[1]:
+            self._exchange_sides()
+        # In a stored weight, the next rows are in the next panel.
+        panels = [axis for axis in self.batch if axis not in named_of(other.value).axes]
+        outer = self.m if self.rows > core.rows or not panels else panels[-1]
+        columns = min(max(power_above(self.columns), 32), _DECODING)
+        blocks = math.ceil(outline.size([*self.batch, self.m]) / core.rows)
+        while columns > 128 and blocks * math.ceil(self.columns / columns) < 1.5 * target.cores:
+            columns //= 2
+        groups = (
+            2
+            if blocks * math.ceil(self.columns / columns) > target.cores and outline.size([outer]) > 1
+            else 1
+        )
+        draft.tiles[self.m] = (warps(core.warps), *reversed(FRAGMENT_ROWS))
+        draft.tiles[outer] = (*layout(warps(groups, core.warps)), *draft.tiles.get(outer, ()))
+        depth = draft.blocks[self.k] = _DECODING_DEPTH
+        draft.tiles |= {self.n: column_layout(columns), self.k: column_layout(depth)}
+        draft.staged[other.value] = other.copy({self.n: columns, self.k: depth}, groups * core.warps)
+        draft.parallel = [*(axis for axis in (self.n, *self.batch, self.m) if axis != outer), outer]
+        slots = min(target.workgroup_memory * 5 // 8 // (columns * depth * self.itemsize), _MOST_SLOTS)
+        draft.others += [Action.of("mma", core.name), Action.of("pipeline", slots, "tma")]
+        if (len(self.op.axes.data) > 1 and columns > 128) < _DECODING_PRELOAD:
+            draft.others.append(Action.of("preload"))
+        tasks = [ceil_div(outline.extents[axis], draft.tile(axis)) for axis in draft.parallel]
+        if estimate(product(tasks)) > target.cores:
+            draft.others.append(Action.of("persist", target.cores))
+        if tasks[-1] % 2 == 0:
+            draft.others.append(Action.of("cluster"))
+        return True
 
     def _with_fma(self) -> None:
         wide = self.op.named.dtype.itemsize > 4
@@ -229,11 +329,12 @@ class _Product:
         # A thread reads 16 bytes of a staged row at once, whichever axis that row runs along.
         run = min(rows, 4) if left.last == self.m else 1
         width = min(columns, 4, 16 // self.itemsize) if right.last == self.n else 1
+        row_lanes, column_lanes = crossed_lanes(8)
         draft.tiles[self.m] = layout(
-            registers(rows // run), warps(blocking.row_warps), lanes(4, 8), registers(run)
+            registers(rows // run), warps(blocking.row_warps), *row_lanes, registers(run)
         )
         across = warps(blocking.column_warps, blocking.row_warps)
-        draft.tiles[self.n] = layout(registers(columns // width), across, lanes(8), vector(width))
+        draft.tiles[self.n] = layout(registers(columns // width), across, column_lanes, vector(width))
         # The loop's body should fit the instruction cache, unless many warps share its misses.
         roomy = rows * columns <= 32 or blocking.warps > 4
         depth = 32 if self.itemsize == 1 or (self.depth > 48 and roomy and not wide) else 16

@@ -38,6 +38,8 @@ _MOST_HELD = 32
 _SHORT = 8
 """A reduction up to this long stays in one thread."""
 _LONGEST_CHAIN = 256
+_LOPSIDED = 4
+_SQUARE = 16
 _COSTLY = 400
 """Instructions for each element, beyond which unrolling gains nothing and takes long to compile."""
 
@@ -221,8 +223,10 @@ class _Spreader:
                 share, other = self.shares[first], self.shares[second]
                 share.vector = min(share.vector, _SHORT)
                 other.run = min(self._width(second), share.vector)
-                self._take(first, _SHORT if share.vector == 1 else 2 * _SHORT)
-                self._take(second, 16 * share.threads)
+                # Where only one side has vectors, the other needs the lanes.
+                count = _SHORT if share.vector == 1 else _LOPSIDED if other.run == 1 else _SQUARE
+                self._take(first, count)
+                self._take(second, max(16 * share.threads, _WORKGROUP * (other.run < share.vector)))
                 return True
         return False
 

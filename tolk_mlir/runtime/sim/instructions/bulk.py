@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from tolk_mlir.runtime.sim import memory, ordering
-from tolk_mlir.runtime.sim.decoding import Decoder, Step, effect, immediate
+from tolk_mlir.runtime.sim.decoding import Decoder, Step, effect, immediate, look_up
 from tolk_mlir.runtime.sim.hazards import Hazard, Kind, Refusal
 from tolk_mlir.runtime.sim.instructions import mbarriers
 from tolk_mlir.runtime.sim.instructions.accesses import Groups, no_effect
@@ -116,6 +116,9 @@ def _load(decoder: Decoder, instruction: Instruction, rank: str, multicast: str 
                 values.view(UNITS[size])[places] = box.region.read(
                     state.order, offsets, size, stamp.repeat(len(offsets))
                 )
+            if box.map.rounds:
+                singles = values.view(np.float32)
+                singles.view(np.uint32)[:] = look_up("cvt.rn.tf32.f32")[1].function(singles).view(np.uint32)
             stamps, own = stamp.repeat(len(values)), (1 << RANK_SHIFT) - 1
             for tag in [bit + 1 << RANK_SHIFT for bit in range(16) if ranks >> bit & 1] if multicast else [0]:
                 to, at = (item & own | tag if multicast else item for item in (address, signal))
@@ -204,3 +207,5 @@ def _fence(decoder: Decoder, instruction: Instruction) -> Step:
 
 
 effect(r"fence\.mbarrier_init\.release\.cluster|prefetch(?:\.param|\.const)?\.tensormap", since=90)(no_effect)
+# Launches never overlap here.
+effect(r"griddepcontrol\.(?:wait|launch_dependents)", since=90)(no_effect)
