@@ -3,6 +3,10 @@
     python -m benchmarks.models [--models gpt2 ...] [--runners tolk ...] [--profile]
 
 Each runner has a process of its own and empty caches, and its result is checked against eager PyTorch's.
+The first call is given in seconds: whole; from when Dynamo has captured the graph; and from when AOTAutograd
+has made an ATen graph of that. Those two take in the packing of weights. `training` is a small GPT-2's loss
+and gradients.
+
 `--profile` adds the slowest kernels of our runners. The ONNX runners take the published ONNX MiniLM, whose
 sizes are symbolic, and `torch.onnx`'s export of the others; their first call includes reading the file, and
 their memory includes PyTorch's copy of the model.
@@ -17,15 +21,19 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from functools import partial
+from itertools import product
 
 import torch
 
 from benchmarks import with_onnx
 from benchmarks.cpu import KEEP_FREED_MEMORY
 from benchmarks.measure import median_seconds
+from benchmarks.tracing import tracing_times
 
 TOLERANCE = 1e-4
 """Of the result's largest magnitude."""
+TIMES = ("first", "from Dynamo", "from ATen")
 
 
 def gpt2(transformers):
@@ -43,12 +51,22 @@ def resnet50(transformers):
     return model, {"pixel_values": torch.randn(1, 3, 224, 224)}
 
 
+def training(transformers):
+    dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    sizes = {"vocab_size": 2048, "n_positions": 128, "n_embd": 256, "n_layer": 4, "n_head": 4}
+    config = transformers.GPT2Config(**sizes, **dropouts, bos_token_id=0, eos_token_id=0)
+    tokens = torch.randint(config.vocab_size, (8, config.n_positions))
+    model = transformers.GPT2LMHeadModel(config).train()
+    model.loss_type = "ForCausalLM"
+    return model, {"input_ids": tokens, "labels": tokens, "use_cache": False}
+
+
 def inductor_frozen(model):
     torch._inductor.config.freezing = True
     return torch.compile(model)
 
 
-MODELS = {model.__name__: model for model in (gpt2, minilm, resnet50)}
+MODELS = {model.__name__: model for model in (gpt2, minilm, resnet50, training)}
 RUNNERS = {
     "eager": lambda model: model,
     "inductor": torch.compile,
@@ -77,6 +95,14 @@ def slowest_kernels(call, known_runs, count=16):
     return lines
 
 
+def training_step(compiled, model, inputs):
+    """The loss and its gradients. Returns the first weight's."""
+    model.zero_grad()
+    with torch.enable_grad():
+        compiled(**inputs)[0].backward()
+    return next(model.parameters()).grad
+
+
 @torch.no_grad()
 def measure(model_name, runner, seconds, profile):
     import transformers
@@ -84,36 +110,42 @@ def measure(model_name, runner, seconds, profile):
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     model, inputs = MODELS[model_name](transformers)
-    expected = model(**inputs)[0]
+
+    def call(runnable):
+        return training_step(runnable, model, inputs) if model.training else runnable(**inputs)[0]
+
+    expected = call(model)
     compiled = RUNNERS[runner](with_onnx.file_of(model_name, model, inputs) if "onnx" in runner else model)
-
-    def call():
-        return compiled(**inputs)[0]
-
-    start = time.perf_counter()
-    call()
-    first = time.perf_counter() - start
-    each, result = median_seconds(call, seconds)
+    with tracing_times() as tracing:
+        start = time.perf_counter()
+        call(compiled)
+        first = time.perf_counter() - start
+    each, result = median_seconds(partial(call, compiled), seconds)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     error = ((result - expected).abs().max() / expected.abs().max()).item()
-    kernels = (
-        slowest_kernels(call, getattr(compiled, "runs", None))
-        if profile and runner.startswith("tolk")
-        else []
-    )
-    return {"seconds": each, "first": first, "peak": peak, "error": error, "kernels": kernels}
+    shown = profile and runner.startswith("tolk")
+    kernels = slowest_kernels(partial(call, compiled), getattr(compiled, "runs", None)) if shown else []
+    times = {"first": first, "from Dynamo": first - each - tracing["Dynamo"]}
+    times["from ATen"] = times["from Dynamo"] - tracing["AOTAutograd"]
+    return {"seconds": each, "peak": peak, "error": error, "kernels": kernels, **times}
 
 
-def in_own_process(model, runner, options):
-    with tempfile.TemporaryDirectory() as folder:
-        caches = {"TORCHINDUCTOR_CACHE_DIR": folder, "CACHELEVEL": "0"}
-        environment = os.environ | caches | ({} if runner.startswith("tolk") else KEEP_FREED_MEMORY)
-        job = json.dumps([model, runner, options.seconds, options.profile])
-        command = [sys.executable, "-m", "benchmarks.models", "--job", job]
-        output = subprocess.run(
-            command, env=environment, check=True, text=True, stdout=subprocess.PIPE
-        ).stdout
+def in_own_process(model, runner, options, folder):
+    caches = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "CACHEDB": f"{folder}/tolk"}
+    environment = os.environ | caches | ({} if runner.startswith("tolk") else KEEP_FREED_MEMORY)
+    job = json.dumps([model, runner, options.seconds, options.profile])
+    command = [sys.executable, "-m", "benchmarks.models", "--job", job]
+    output = subprocess.run(command, env=environment, check=True, text=True, stdout=subprocess.PIPE).stdout
     return json.loads(output.splitlines()[-1])
+
+
+def show(model, runner, row):
+    """Returns whether the result was wrong."""
+    wrong = not row["error"] <= TOLERANCE
+    times = "".join(f"{row[name]:13.2f}" for name in TIMES)
+    figures = f"{row['seconds'] * 1e3:10.1f}{times}{row['peak']:10.0f}{row['error']:9.0e}"
+    print(f"{model:10}{runner:23}{figures}{'  WRONG' * wrong}", *row["kernels"], sep="\n", flush=True)
+    return wrong
 
 
 def main():
@@ -121,28 +153,25 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=list(RUNNERS))
     parser.add_argument("--seconds", type=float, default=3.0, help="of timed calls for each row")
+    parser.add_argument(
+        "--warm", action="store_true", help="start each compiler again on the cache that it left"
+    )
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--job", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.job:
         print(json.dumps(measure(*json.loads(options.job))))
         return 0
-    print(f"{'model':10}{'runner':17}{'ms a call':>10}{'first, s':>10}{'peak MiB':>10}{'error':>9}")
+    times = "".join(f"{name:>13}" for name in TIMES)
+    print(f"{'model':10}{'runner':23}{'ms a call':>10}{times}{'peak MiB':>10}{'error':>9}")
     wrong = False
-    for model in options.models:
-        for runner in options.runners:
-            row = in_own_process(model, runner, options)
-            right = row["error"] <= TOLERANCE
-            wrong |= not right
-            figures = (
-                f"{row['seconds'] * 1e3:10.1f}{row['first']:10.1f}{row['peak']:10.0f}{row['error']:9.0e}"
-            )
-            print(
-                f"{model:10}{runner:17}{figures}{'' if right else '  WRONG'}",
-                *row["kernels"],
-                sep="\n",
-                flush=True,
-            )
+    for model, runner in product(options.models, options.runners):
+        if model == training.__name__ and ("onnx" in runner or "frozen" in runner):
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            wrong |= show(model, runner, in_own_process(model, runner, options, folder))
+            if options.warm and runner.startswith(("tolk", "inductor")):
+                wrong |= show(model, f"{runner}, warm", in_own_process(model, runner, options, folder))
     return wrong
 
 

@@ -8,7 +8,7 @@ from helpers import check, normal
 
 import tolk_mlir as tk
 from tolk_mlir.driver.stages import passes_to, run_passes
-from tolk_mlir.driver.text import parse_module
+from tolk_mlir.driver.text import parse_module, print_module
 from tolk_mlir.outcome import IllegalSchedule, InvalidProgram
 
 GRAPH = """
@@ -110,3 +110,20 @@ def test_a_chosen_schedule_parses_back_whatever_its_values_are_called(name):
     a, b = normal(20, 37) / 4, normal(37, 29)
     result = tk.compile(parse_module(scheduled))(a, b)
     np.testing.assert_allclose(result, np.tanh(a @ b.reshape(29, 37).T), atol=1e-5)
+
+
+@pytest.mark.parametrize("length", [0, 5, 16385, 70001])
+def test_a_split_sum_reads_its_padding_under_a_mask_only_at_the_end(length):
+    x = normal(length)
+    lowered = check(lambda x: x.sum(), x, dynamic={"x": {0: "n"}})
+    loads = re.findall(r"tile.load %x.*", lowered.text("tile"))
+    assert sorted("where" in load for load in loads) == [False, True]
+
+
+def test_packed_weights_are_read_by_vectors_where_they_lie():
+    a, b = normal(128, 256), normal(24, 256, 16)
+    graph = tk.jit(lambda a, b: np.einsum("ik,pkc->ipc", a, b)).lower(a, b).module
+    scheduled = graph.clone()
+    run_passes(scheduled, passes_to(scheduled, tk.default_pipeline("x86-64-v3"), "kernel"))
+    assert "stage(" not in print_module(scheduled)
+    check(scheduled, a, b, against=graph)

@@ -217,7 +217,10 @@ class Index:
         other = Index.of(other)
         if not other.terms:
             scale = other.offset
-            return Index(tuple((m, c * scale) for m, c in self.terms), self.offset * scale) if scale else ZERO
+            if scale == 1:
+                return self
+            terms_scaled = tuple([(m, c * scale) for m, c in self.terms]) if self.terms and scale else ()
+            return Index(terms_scaled, self.offset * scale)
         if not self.terms:
             return other * self
         if len(self.terms) * len(other.terms) > MOST_TERMS:
@@ -296,6 +299,8 @@ class Index:
         return Index, (self.terms, self.offset)
 
     def __repr__(self) -> str:
+        if not self.terms:
+            return str(self.offset)
         terms = sorted(self.terms, key=lambda term: (term[1] < 0, -len(term[0]), -abs(term[1])))
         if self.offset or not terms:
             terms.append(((), self.offset))
@@ -342,10 +347,13 @@ def _without(monomial: Monomial, factor: Monomial) -> Monomial | None:
 
 
 def product(factors: Iterable[IndexLike]) -> Index:
-    total = ONE
-    for factor in factors:
-        total = total * factor
-    return total
+    total, scale = ONE, 1
+    for factor in map(Index.of, factors):
+        if factor.terms:
+            total *= factor
+        else:
+            scale *= factor.offset
+    return total * scale
 
 
 def ceil_div(value: IndexLike, divisor: IndexLike) -> Index:

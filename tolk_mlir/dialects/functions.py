@@ -23,8 +23,9 @@ from tolk_mlir.dialects.syntax import SyntaxOp, require
 
 
 def tensor_of(value: SSAValue) -> Tensor:
-    assert isinstance(value.type, TensorType)
-    return value.type.data
+    type_ = value.type
+    assert type(type_) is TensorType
+    return type_.data
 
 
 def origins(location: Attribute) -> Iterator[tuple[str | None, FileLineColLoc | None]]:

@@ -5,13 +5,15 @@ It also refuses a use before its definition, or outside its region, which xDSL's
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from tolk_mlir import settings
 from tolk_mlir.dialects.locations import location_of
+from tolk_mlir.dialects.tolk import GraphOp
 from tolk_mlir.driver.text import print_module
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
 from tolk_mlir.support import debug
@@ -25,7 +27,7 @@ class _Invalid(Exception):
 def verify(module: ModuleOp, after: str | None = None) -> None:
     """`after` names the pass that made the module, if it is not the input."""
     try:
-        _verify(module, set())
+        _verify(module, set(), set())
     except _Invalid as invalid:
         if settings.DBGTV.value:
             debug.show("the program that fails verification", print_module(module, generic=True))
@@ -34,7 +36,7 @@ def verify(module: ModuleOp, after: str | None = None) -> None:
         raise CauseAt(phase, InvalidInput("verify", detail), location_of(invalid.op)) from None
 
 
-def _verify(op: Operation, visible: set[SSAValue]) -> None:
+def _verify(op: Operation, visible: set[SSAValue], passed: set[Hashable]) -> None:
     if not visible.issuperset(op.operands):
         position = next(position for position, value in enumerate(op.operands) if value not in visible)
         raise _Invalid(op, f"operand #{position} is not defined before this use")
@@ -48,10 +50,17 @@ def _verify(op: Operation, visible: set[SSAValue]) -> None:
             if not block.ops:
                 _check(op, block.verify)
             for inner in block.ops:
-                _verify(inner, visible)
+                _verify(inner, visible, passed)
                 visible.update(inner.results)
                 defined += inner.results
         visible.difference_update(defined)
+    if isinstance(op, GraphOp) and not (op.regions or op.successors or op.attributes or op.next_op is None):
+        # Only its types and properties count, and a model has the same ones in each layer.
+        key = type(op), op.operand_types, op.result_types, *op.properties.items()
+        with suppress(TypeError):  # The generic syntax can give it an attribute that does not hash.
+            if key in passed:
+                return
+            passed.add(key)
     _check(op, lambda: op.verify(verify_nested_ops=False))
 
 

@@ -18,6 +18,9 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from tolk_mlir.algebra.index import estimate
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.tolk import tensor_of
+from tolk_mlir.driver.compilation import SEARCH
+from tolk_mlir.driver.fallback import SCHEDULE
+from tolk_mlir.driver.pipeline import Pipeline, Step
 from tolk_mlir.frontends.packing import pack_products
 from tolk_mlir.passes.graph.editor import functions_of, remove_dead, replace_uses
 from tolk_mlir.targets import Target
@@ -108,6 +111,13 @@ def split(module: ModuleOp, weights: Collection[int], target: Target) -> Split |
     for place in dropped:
         block.erase_arg(arguments[place])
     return Split(ModuleOp([prepare]), sources, dropped)
+
+
+def for_one_run(pipeline: Pipeline) -> Pipeline:
+    """The passes for `prepare`, which takes far longer to compile than to run."""
+    step = next(step for step in pipeline if step.name == SCHEDULE)
+    pipeline.replace(SCHEDULE, Step(SCHEDULE, **step.options, vectorize=False))
+    return pipeline.remove(SEARCH) if SEARCH in pipeline.names else pipeline
 
 
 def _new_argument(block: Block, like: SSAValue) -> SSAValue:

@@ -167,6 +167,8 @@ class PreparedModel(BackendRep):
     def _pack(self, module: ModuleOp, sources: list[Array]) -> _Packed:
         """Variants that prepare the same weights in the same way share them."""
         key = Fingerprint(module).digest, *(array.ctypes.data for array in sources)
-        packed = self._packed.get(key) or _Packed(sources, compile_module(module, self._device).run(*sources))
-        self._packed[key] = packed
+        packed = self._packed.get(key)
+        if packed is None:
+            results = compile_module(module, self._device, freezing.for_one_run).run(*sources)
+            packed = self._packed[key] = _Packed(sources, results)
         return packed

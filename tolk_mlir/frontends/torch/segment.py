@@ -140,7 +140,8 @@ class _Variant:
             )
         ):
             sources = {inputs[place]: layouts[inputs[place]] for place in split.sources}
-            self._folded.append(_Folded(compile_module(split.prepare, device).run, sources))
+            prepare = compile_module(split.prepare, device, freezing.for_one_run)
+            self._folded.append(_Folded(prepare.run, sources))
             layouts = {node: layouts[node] for place, node in enumerate(inputs) if place not in split.dropped}
         self._lowered = compile_module(module, device, options.pipeline, captured=True)
         on_host = {node for node in fixed if nodes.example_of(node).device.type == "cpu"}

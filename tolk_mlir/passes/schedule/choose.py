@@ -32,6 +32,8 @@ class SchedulePass(ModulePass):
     target: str = "host"
     optimize: bool = True
     """Off, a kernel gets only what it needs to run."""
+    vectorize: bool = True
+    """Off, a CPU kernel that is no product is only shared out among threads, which is quick to compile."""
     stage: bool = True
     """Whether operands that must be decoded, or that a tensor core reads, may be staged."""
     matrix_vector: bool = True

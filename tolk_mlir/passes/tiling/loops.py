@@ -2,6 +2,7 @@
 
 There is one rule for tails. A tile that may run past the end of its axis has a mask. If the axis is peeled,
 the tiles that cannot are in a loop of their own, and the remainder follows in one that runs at most once.
+Where padding makes the loads end before the axis does, the first loop stops there.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from xdsl.ir import Operation, SSAValue
 
 from tolk_mlir.algebra.index import ZERO, Condition, Index, ceil_div, maximum, minimum
 from tolk_mlir.algebra.layout import Layout, layout_size
+from tolk_mlir.dialects import kernel
 from tolk_mlir.passes.schedule.record import Layouts, Schedule
 from tolk_mlir.passes.tiling.scopes import Scope, State, Writer, innermost
 
@@ -40,6 +42,8 @@ class Tile:
     dim: str | None
     mask: Condition
     scope: Scope
+    assumed: Condition = ()
+    """What holds throughout it, in the tile function's terms."""
 
     @property
     def within(self) -> Index:
@@ -73,6 +77,9 @@ class Place:
 
     def mask(self, axes: Iterable[str]) -> Condition:
         return tuple(part for axis in sorted(axes) for part in self.tiles[axis].mask)
+
+    def assumed(self) -> Condition:
+        return tuple(part for tile in self.tiles.values() for part in tile.assumed)
 
     def dims(self, axes: Iterable[str]) -> frozenset[str]:
         return frozenset(dim for axis in axes if (dim := self.tiles[axis].dim))
@@ -217,23 +224,50 @@ class Loops:
     def _inside(self, axis: str, tile: Tile) -> Condition:
         return self.writer.ranges.condition([self.extents[axis] - 1 - tile.start - tile.within])
 
+    def _limit(self, axis: str, place: Place) -> Index | None:
+        """Where the loads along a peeled axis end, if they all end at one place that is known here."""
+        loads = [each.op for each in self.writer.outline.accesses if isinstance(each.op, kernel.LoadOp)]
+        parts = {part for op in loads for part in op.condition.data if axis in part.variables}
+        if len(parts) != 1 or not self.peels_tiles(axis) or any(op.using for op in loads):
+            return None
+        (part,) = parts
+        others = part.variables.intersection(self.extents) - {axis}
+        if part.stride(axis) != -1 or not all(
+            each in place.tiles and not place.tiles[each].dim for each in others
+        ):
+            return None
+        return part.substitute({axis: 0, **{each: place.tiles[each].start for each in others}}) + 1
+
     def _tiles(self, axis: str, place: Place, state: State, body: Body, padded: bool) -> State:
         span, layout = place.spans[axis], place.layouts.get(axis, ())
         if only := self.single(span, place.layouts):
             return body(place.with_tile(axis, only, place.scope), state)
         size, extent = layout_size(layout), self.extents[axis]
 
-        def run(count: Index, state: State, masked: bool, fixed: tuple[Index, Index] | None = None) -> State:
+        def run(
+            count: Index,
+            state: State,
+            masked: bool,
+            fixed: tuple[Index, Index] | None = None,
+            first: Index = ZERO,
+            limit: Index | None = None,
+        ) -> State:
             def trip(number: Index, scope: Scope, state: State) -> State:
                 start, local = fixed or (span.start + number * size, number * size)
                 tile = self._tile(axis, layout, start, local, innermost([scope, span.scope]))
                 tile.mask = self._inside(axis, tile) if masked else ()
+                if limit is not None:
+                    tile.assumed = self.writer.ranges.condition([limit - 1 - tile.start - tile.within])
                 return body(place.with_tile(axis, tile, scope), state)
 
-            return self.writer.loop(place.scope, f"{axis}_tile", (ZERO, count), state, trip)
+            return self.writer.loop(place.scope, f"{axis}_tile", (first, count), state, trip)
 
         if padded and not self.peels_tiles(axis) and span.length != self.capacity(axis):
             return run(self.capacity(axis) // size, state, masked=True)
+        if size > 1 and self.schedule.threads == 1 and (limit := self._limit(axis, place)) is not None:
+            sure = maximum(minimum(span.length, limit - span.start), 0) // size
+            state = run(sure, state, masked=False, limit=limit)
+            return run(ceil_div(span.length, size), state, masked=extent % size != 0, first=sure)
         if extent % size == 0 or span.length % size == 0:
             return run(span.length // size, state, masked=False)
         if not self.peels_tiles(axis):

@@ -17,7 +17,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from tolk_mlir.algebra.dtypes import Scalar
 from tolk_mlir.algebra.index import Condition, Index
-from tolk_mlir.algebra.layout import Level, layout_size
+from tolk_mlir.algebra.layout import Level
 from tolk_mlir.algebra.operators import identity
 from tolk_mlir.dialects import kernel, tile
 from tolk_mlir.dialects.attributes import Named
@@ -165,7 +165,8 @@ class Tiler:
         self, op: kernel.LoadOp | kernel.StoreOp | kernel.PositionOp, place: Place
     ) -> tuple[Index, Condition, list[SSAValue]]:
         (offset, *condition), using = self._translate(op, place, op.expressions())
-        return offset, self.writer.ranges.condition((*condition, *place.mask(self.outline.axes(op)))), using
+        parts = self.writer.ranges.condition((*condition, *place.mask(self.outline.axes(op))))
+        return offset, tuple(part for part in parts if part not in place.assumed()), using
 
     def _compute(self, value: SSAValue, place: Place) -> SSAValue:
         op, writer, scope = value.owner, self.writer, place.scope
@@ -260,18 +261,28 @@ class Tiler:
             loop.mentioned_axes() if isinstance(loop, kernel.FoldOp) else frozenset()
         )
 
+    def _core(self, op: Reduction) -> str | None:
+        """Only the contractions with the narrowest factors get it. Others may weigh their results."""
+        sizes = {
+            each: named_of(each.left).dtype.itemsize
+            for each in self.outline.reductions
+            if isinstance(each, kernel.ContractOp)
+        }
+        return self.schedule.core if op in sizes and sizes[op] == min(sizes.values()) else None
+
     def _reduce(self, op: Reduction, place: Place, blocks: bool = True) -> SSAValue:
         """Without `blocks`, only the current ones are reduced, and an addend is left out."""
         writer, dtype = self.writer, op.named.dtype
         kind = op.kind.data if isinstance(op, kernel.ReduceOp) else "add"
-        core = self.schedule.core if isinstance(op, kernel.ContractOp) else None
+        core = self._core(op)
         axes, own = op.mentioned_axes(), self._own_axes(op) if blocks else frozenset()
-        # Partial results stay apart across vector elements and threads until the end; not so registers.
-        layouts = {axis: place.layouts.get(axis, ()) for axis in axes if not core}
+        # Partial results stay apart across vector elements and threads until the end; not so registers,
+        # nor the lanes of a tensor core.
+        layouts = {axis: place.layouts.get(axis, ()) for axis in axes}
         apart = frozenset(
             writer.dim(axis, layout)
             for axis, layout in sorted(layouts.items())
-            if layout_size(layout) > layout_size(layout, Level.REGISTER)
+            if any(level is Level.WARP or not (core or level is Level.REGISTER) for level, _, _ in layout)
         )
         addend = (
             self.value(op.addend, place)

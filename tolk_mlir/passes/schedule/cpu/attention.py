@@ -16,8 +16,8 @@ from tolk_mlir.passes.schedule.draft import digits
 from tolk_mlir.passes.schedule.outline import Reduction
 
 HEIGHT = 4
-MASKED_BLOCK = 64
-"""Keys in a block where blocks are skipped: smaller ones waste less along the edge of the mask."""
+MASKED_BLOCK = 32
+"""The fewest keys in a block where blocks are skipped: smaller ones waste less along the edge of the mask."""
 BLOCK = 128
 
 
@@ -41,12 +41,12 @@ def plan_attention(draft: CpuDraft) -> bool:
     lanes, key = draft.lanes(weighted.named.dtype), fold.axis.data
     if row is None or 2 * draft.size(row) < lanes:
         return _plan_few_rows(draft, fold, weighted, row)
-    vectors = min(4, (draft.target.vector_registers - 1) // (HEIGHT + 1))
+    vectors = draft.target.vector_registers // (2 * HEIGHT)
     draft.tiles = {row: draft.vectors(row, lanes, vectors), key: digits(min(HEIGHT, draft.size(key)))}
     if columns:
         column = outline.in_order(columns)[-1]
         draft.tiles[column] = digits(min(HEIGHT, draft.size(column)))
-    draft.blocks[key] = MASKED_BLOCK if fold.condition.data else BLOCK
+    draft.blocks[key] = max(MASKED_BLOCK, vectors * lanes) if fold.condition.data else BLOCK
     draft.parallel = [*(axis for axis in outline.independent if axis != row), row]
     draft.staged |= {value: {} for value in block_operands(fold)}
     for factor in (factor for op in products for factor in (op.left, op.right) if factor not in draft.staged):

@@ -20,6 +20,8 @@ from tolk_mlir.targets.description import CACHE_LINE, Target
 
 SHORT_STRIDE = 4
 """Up to here, the lowering reads a strided vector as dense ones and a shuffle."""
+LONG_RUN = 16
+"""Tiles that repay a loop of their own."""
 
 
 class CpuDraft(Draft):
@@ -28,8 +30,8 @@ class CpuDraft(Draft):
         self.target, self.options = target, options
         self.serial = {loop.axis.data for loop in outline.loops if isinstance(loop, kernel.SerialOp)}
         buffers = map(buffer_of, outline.function.block.args)
-        traffic = sum(estimate(buffer.size) * buffer.dtype.itemsize for buffer in buffers)
-        self.leaves_cache = 3 * traffic >= 2 * target.last_cache_bytes
+        self._traffic = sum(estimate(buffer.size) * buffer.dtype.itemsize for buffer in buffers)
+        self.leaves_cache = 3 * self._traffic >= 2 * target.last_cache_bytes
         """Whether the kernel's data is too much to stay in the last cache from one launch to the next."""
 
     def size(self, axis: str) -> int:
@@ -66,6 +68,8 @@ class CpuDraft(Draft):
         if stride in (0, 1, -1):
             return 1
         if other := self.across(access, axis):
+            if stride == self.size(other) <= SHORT_STRIDE:
+                return stride + 1
             return math.log2(lanes) + 2 + lanes / min(lanes, self.size(other)) / 2
         if isinstance(access.op, kernel.StoreOp):
             return 4 * lanes
@@ -118,6 +122,12 @@ class CpuDraft(Draft):
             extent = self.outline.extents[axis]
             if extent % size != 0 and not (extent.is_constant and int(extent) < size):
                 self.peeled.add(axis)
+            # A long reduction that was split has padding at its end.
+            padded = any(
+                part.stride(axis) == -1 for each in self.outline.accesses for part in each.op.condition.data
+            )
+            if padded and self.size(axis) >= LONG_RUN * size:
+                self.peeled.add(axis)
         streamed = [access.op.buffer for access in self.outline.accesses if self._should_stream(access)]
         self.others += (Action.of("stream", self.outline.name(buffer)) for buffer in streamed)
 
@@ -125,5 +135,8 @@ class CpuDraft(Draft):
         """Going around the caches saves reading a large result before writing it, but only in whole lines."""
         buffer, width = buffer_of(access.op.buffer), access.dtype.itemsize
         large = self.leaves_cache and 8 * estimate(buffer.size) * width >= self.target.last_cache_bytes
+        # A line that is written in pieces goes slowly enough that even partly cached data does better.
+        if self.target.vector_bytes < CACHE_LINE and self._traffic < 2 * self.target.last_cache_bytes:
+            return False
         runs = (self.tile(axis) * width for axis in access.axes if access.stride(axis) == 1)
         return buffer.access == "out" and large and any(run % CACHE_LINE == 0 for run in runs)

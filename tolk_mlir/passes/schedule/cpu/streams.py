@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from tolk_mlir.algebra.actions import Action
+from tolk_mlir.algebra.layout import layout_size
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import NamedOp, named_of
 from tolk_mlir.passes.schedule.cpu.attention import block_operands
@@ -27,11 +28,12 @@ ROWS_AT_ONCE = 8
 PREFETCH_BYTES = 6 << 10
 WIDEST_TRANSPOSE = 16
 REUSES = 32
+MANY_ROWS = 32
 
 
 def plan_streams(draft: CpuDraft) -> None:
     outline, lanes = draft.outline, vector_lanes(draft)
-    vectors = vector_axes(draft, lanes)
+    vectors = vector_axes(draft, lanes) if draft.options.vectorize else []
     for axis in vectors:
         _tile(draft, axis, lanes, vectors)
     _interleave_rows(draft, vectors)
@@ -58,11 +60,11 @@ def _tile(draft: CpuDraft, axis: str, lanes: int, vectors: list[str]) -> None:
         draft.tiles[axis] = draft.vectors(axis, lanes, 8 if whole else most)
         return
     # A transposing tile writes whole cache lines, and moves along the axis that it reads densely.
-    draft.tiles |= {
-        **across,
-        axis: draft.vectors(axis, lanes, max(CACHE_LINE // draft.target.vector_bytes, 1)),
-    }
-    (other,) = across
+    (other,), count = across, max(CACHE_LINE // draft.target.vector_bytes, 1)
+    if count > 1 and draft.leaves_cache and min(draft.size(axis), draft.size(other)) >= 16 * lanes:
+        # Memory takes two neighbouring lines much as it takes one.
+        across, count = {other: digits(layout_size(across[other]) // 2)}, 2 * count
+    draft.tiles |= {**across, axis: draft.vectors(axis, lanes, count)}
     reads = any(isinstance(each.op, kernel.LoadOp) and draft.across(each, axis) for each in outline.accesses)
     pair = [axis, other] if reads else [other, axis]
     if all(each in outline.independent and draft.size(each) >= 4 * lanes for each in pair):
@@ -80,7 +82,10 @@ def _interleave_rows(draft: CpuDraft, vectors: list[str]) -> None:
     summed = {axis for op in outline.reductions for axis in op.axes.data if axis in vectors}
     shares = any(rows[-1] not in load.axes and load.axes & summed for load in loads)
     scans = any(loop.results for loop in outline.loops) and not vectors
-    if (shares and draft.options.matrix_vector) or scans:
+    # Several streams keep more lines on their way from memory than one does.
+    long_rows = draft.leaves_cache and outline.size(summed) >= TASK_POINTS
+    waits = long_rows and sum(map(cost, outline.ops)) <= 2 and len(loads) == 1
+    if (shares and draft.options.matrix_vector) or scans or (waits and draft.size(rows[-1]) >= MANY_ROWS):
         draft.tiles[rows[-1]] = digits(min(4, draft.size(rows[-1])))
         draft.tiles |= {axis: draft.vectors(axis, draft.tiles[axis][-1].size, 2) for axis in vectors}
 
