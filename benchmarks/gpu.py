@@ -10,13 +10,13 @@ random, and every result is checked against float64. A line is written as soon a
 import argparse
 import contextlib
 import json
-import math
 import multiprocessing
 import re
 import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -95,6 +95,7 @@ def rested(timer):
 def runners(entry, inputs, own):
     """By name, functions that run the row once. Ours takes `own` for its inputs."""
     row, form = entry.row, torch_form(entry.row)
+    torch.backends.cuda.matmul.allow_tf32 = entry.tf32
     ours = tk.jit(row.function, device="cuda", dynamic=row.dynamic)
 
     def tolk():
@@ -112,6 +113,10 @@ def runners(entry, inputs, own):
     if row.group not in (rows.UNTUNED, WEIGHTS) and not plain_product:
         torch.compiler.reset()
         found["compile"] = partial(torch.compile(form, dynamic=False), *inputs)
+    if row.group == rows.FUSED:
+        # Our kernels are launched early by default. Inductor's are if it is asked.
+        options = {"triton.enable_pdl": True}
+        found["compile, early"] = partial(torch.compile(form, dynamic=False, options=options), *inputs)
     return found
 
 
@@ -138,7 +143,7 @@ def measure(name):
         expected, inputs[1] = reference(entry.row, [inputs[0], exact]), exact.to(inputs[1].dtype)
     else:
         expected = reference(entry.row, inputs)
-    tolerance = TOLERANCES.get(np.dtype(entry.row.inputs[0].dtype).name, 0)
+    tolerance = TOLERANCES.get("float16" if entry.tf32 else np.dtype(entry.row.inputs[0].dtype).name, 0)
     record = {"row": name, "group": entry.row.group, "operations": entry.operations, "failures": {}}
     record["bytes"] = sum(each.nbytes for each in own)
     timers = {}
@@ -220,7 +225,7 @@ def main():
     with ProcessPoolExecutor(min(usable_cores(), 12), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(warm, names))
 
-    bandwidth, ratios = copy_bandwidth(), []
+    bandwidth, ratios = copy_bandwidth(), defaultdict(list)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copy {bandwidth / 1e9:.0f} GB/s; µs")
     with options.out.open("w") as out:
         for name in names:
@@ -228,10 +233,15 @@ def main():
             print(json.dumps(record), file=out, flush=True)
             print(describe(record, bandwidth), flush=True)
             failed |= "tolk" in record["failures"]
-            if record["group"] == rows.FUSED and {"tolk", "compile"} <= record["seconds"].keys():
-                ratios.append(record["seconds"]["compile"] / record["seconds"]["tolk"])
-    if ratios:
-        print(f"fused rows: {math.prod(ratios) ** (1 / len(ratios)):.2f}x torch.compile, as a geometric mean")
+            seconds = record["seconds"]
+            for runner in (
+                seconds.keys() - {"tolk"} if record["group"] == rows.FUSED and "tolk" in seconds else ()
+            ):
+                ratios[runner].append(seconds[runner] / seconds["tolk"])
+    for runner, found in sorted(ratios.items()):
+        print(
+            f"{len(found)} fused rows: {statistics.geometric_mean(found):.2f}x {runner}, as a geometric mean"
+        )
     print(f"{time.perf_counter() - start:.0f} s in all")
     return int(failed)
 

@@ -25,6 +25,8 @@ class GpuRow(NamedTuple):
     """The tensor core to use in place of the best."""
     format: str | None = None
     """What our second argument is quantised to. The peers take it as it is."""
+    tf32: bool = False
+    """Whether we and the peers may round f32 factors."""
 
     def blank_arguments(self):
         """Enough to compile for. Nothing reads them, so their pages are never touched."""
@@ -38,7 +40,7 @@ class GpuRow(NamedTuple):
 
     def settings(self, target):
         names = [core.name for core in GPUS[target].tensor_cores]
-        return {"TC_SELECT": names.index(self.core)} if self.core else {}
+        return {"ALLOW_TF32": self.tf32} | ({"TC_SELECT": names.index(self.core)} if self.core else {})
 
 
 GPU_ROWS = {name: GpuRow(row) for name, row in rows.ROWS.items() if row.group != rows.CALL}
@@ -99,9 +101,12 @@ _add("transposed copy 8192x8192", MEMORY, rows.transpose, np.float32, (8192, 819
 _add("tanh(x) * exp(y / 2) + x * y, 2**26", MEMORY, rows.elementwise, np.float32, (2**26,), (2**26,))
 _add("matrix-vector 16384x16384", MEMORY, matmul, np.float32, (16384, 16384), (16384,))
 _add("matmul bf16 8x8192x16384", MEMORY, matmul, BF16, (8, 8192), (8192, 16384))
+embedding = Input((50257, 768)), Input((8192,), np.int64, 50257), Input((8192, 768))
+name = "scatter-add 8192 rows to 50257x768"
+GPU_ROWS[name] = GpuRow(Row(name, MEMORY, rows.scatter_add, embedding, None))
 
 
-def _product(name, function, dtype, m, k, n, *more, core=None):
+def _product(name, function, dtype, m, k, n, *more, **extras):
     _add(
         f"{name} {m}x{k}x{n}",
         MATMUL,
@@ -111,7 +116,7 @@ def _product(name, function, dtype, m, k, n, *more, core=None):
         (k, n),
         *more,
         operations=2 * m * k * n,
-        core=core,
+        **extras,
     )
 
 
@@ -121,9 +126,13 @@ for size in (4096, 8192):
     _product("matmul bf16 by mma.sync", matmul, BF16, size, size, size, core="mma_bf16")
 _product("matmul f16", matmul, np.float16, 5000, 3000, 7000)
 _product("matmul f32", matmul, np.float32, 4096, 4096, 4096)
+_product("matmul tf32", matmul, np.float32, 4096, 4096, 4096, tf32=True)
+_product("matmul f64", matmul, np.float64, 2048, 2048, 2048)
 _product("linear + bias + GELU bf16", linear_gelu, BF16, 4096, 4096, 4096, (4096,))
 _product("linear + bias + GELU bf16", linear_gelu, BF16, 16384, 768, 3072, (3072,))
 _add("a @ b.T bf16 4096 cubed", MATMUL, matmul_transposed, BF16, *[(4096, 4096)] * 2, operations=2 * 4096**3)
+tf32 = (np.float32, (4096, 4096), (4096, 4096))
+_add("a @ b.T tf32 4096 cubed", MATMUL, matmul_transposed, *tf32, operations=2 * 4096**3, tf32=True)
 for title, core in (("by fp8 cores", "wgmma_e4m3"), ("by f16 cores", None)):
     fp8 = (ml_dtypes.float8_e4m3fn, (4096, 4096), (4096, 4096))
     _add(f"a @ b.T e4m3 4096 cubed {title}", MATMUL, matmul_fp8, *fp8, operations=2 * 4096**3, core=core)
