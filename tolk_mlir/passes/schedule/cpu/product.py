@@ -1,7 +1,7 @@
 """Matrix products and convolutions: a tile of accumulators in registers, fed from cache.
 
 A task packs a panel of one factor, which then stays in L2 while the rows of the other go by. The sum is cut
-into blocks only when a panel of its whole length would not fit.
+into blocks only when a panel of its whole length would not fit, or be too narrow.
 """
 
 from __future__ import annotations
@@ -37,6 +37,8 @@ FEW_ROWS = 24
 """Up to here a factor is read too few times to repay packing it."""
 STREAMED_DEPTH = 8
 MOST_STEPS = 9
+WIDE_PANEL = 192
+SQUARE_DEPTH = 128
 LIGHT_EPILOGUE = 8
 LONG_SUM = 256
 """From here, turning a ragged tile in registers as it is stored costs less than a trip through scratch."""
@@ -83,17 +85,18 @@ class _Product:
         stored = panel_of(outline, self.op)
         stored = stored if stored and stored.columns[0] == column else None
         streams = dense and few_rows and not stored and outline.size([*self.summed, column]) > self.budget
-        width = self._stream_panel() if streams else self._cut_sum()
+        squares = not (stored or few_rows) and self._suits_squares()
+        width = self._stream_panel() if streams else self._cut_squares() if squares else self._cut_sum()
         if inner in draft.blocks or not self._has_light_epilogue():
             self._stage_result()
         if streams or self._window() > 1:
             self._unroll(STREAMED_DEPTH if streams else self._window())
         in_scratch = not draft.staged.keys().isdisjoint((self.op.result, tile.broadcast))
         most_rows = ROWS_IN_SCRATCH if in_scratch and inner not in draft.blocks else MOST_ROWS_IN_TASK
-        self._share_out(width, most_rows, streams)
+        self._share_out(width, math.isqrt(self.budget // 2) if squares else most_rows, streams)
         if stored:
             follow_storage(draft, stored)
-        elif not streams:
+        elif not streams and tile.broadcast not in draft.staged:
             self._overlap()
 
     def _overlap(self) -> None:
@@ -140,6 +143,17 @@ class _Product:
             draft.order = [*self.summed, tile.column, *self.rows]
         return self.budget // 4 // self.outline.size(self.rows)
 
+    def _suits_squares(self) -> bool:
+        """Whether the rows are copied for each panel, and a whole sum leaves that too narrow to repay it."""
+        width = min(self.draft.size(self.tile.column), WIDE_PANEL)
+        too_long = 2 * width * self.outline.size(self.summed) > 3 * self.budget
+        return self.tile.broadcast in self.draft.staged and too_long and len(self.summed) == 1
+
+    def _cut_squares(self) -> int:
+        """A task keeps a square of the result, and copies both factors a short block at a time."""
+        self.draft.blocks[self.summed[-1]] = self.draft.even_block(self.summed[-1], SQUARE_DEPTH)
+        return math.isqrt(self.budget)
+
     def _cut_sum(self) -> int:
         """Block the sum if it is too long for one panel. Returns the panel's width."""
         inner, outer = self.summed[-1], max(self.outline.size(self.summed[:-1]), 1)
@@ -179,9 +193,12 @@ class _Product:
         if streams:
             widths = [draft.even_block(column, min(widest, -(-draft.size(column) // draft.target.cores)))]
         even = range(1, max(min(height // FEW_ROWS, TASKS_PER_CORE * draft.target.cores), 1) + 1)
-        # A band that waits in scratch must fit there. The only band can go through it in parts.
+        # A band must fit its scratch, but the only one may go through in parts if they share one panel.
+        repacks = self.summed[-1] in draft.blocks
         cuts = [
-            count for count in (*even, -(-height // most_rows)) if count == 1 or count * most_rows >= height
+            count
+            for count in (*even, -(-height // most_rows))
+            if (count == 1 and not repacks) or count * most_rows >= height
         ]
         width, bands = min(product(widths, cuts), key=partial(self._duration, max(outline.size(batch), 1)))
         draft.blocks[column], draft.parallel = width, [*batch, column]
