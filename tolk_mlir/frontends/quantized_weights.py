@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 from xdsl.dialects.builtin import ModuleOp, NameLoc, StringAttr
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from tolk_mlir.algebra.formats import Format
+from tolk_mlir.algebra.dtypes import DType
+from tolk_mlir.algebra.formats import FEW_ROWS, FORMATS, Format
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Tensor
 from tolk_mlir.dialects.syntax import SyntaxOp
+from tolk_mlir.dialects.tolk.reductions import label_extents
 from tolk_mlir.driver import Lowered
 from tolk_mlir.ops.encoding import Stored, encode
 from tolk_mlir.ops.graph import Graph, identifier
@@ -106,8 +108,21 @@ def _weight_side(op: Operation, weights: Collection[SSAValue]) -> int | None:
     return None
 
 
-def quantize_weights(module: ModuleOp, weights: Collection[int], form: Format) -> Encoded:
-    """Changes `module`. `weights` are the places of the arguments that may be encoded."""
+def _own_format(op: tolk.ContractOp, side: int) -> Format | None:
+    """A 16-bit weight that few rows read is read faster in panels, and its own type changes no value."""
+    weight, chain = _made_from(op.operands[side])
+    (dtype, _), other = tolk.tensor_of(weight), tolk.tensor_of(op.operands[1 - side])
+    rows = other.size // label_extents(op.labels.data, op.left, op.right)[op.labels.data.summed[0]]
+    few = rows.is_constant and 0 < int(rows) <= FEW_ROWS
+    unchanged = all(isinstance(each, tolk.ViewOp) for each in chain)
+    return FORMATS[dtype.value] if few and unchanged and dtype in (DType.BF16, DType.F16) else None
+
+
+def quantize_weights(module: ModuleOp, weights: Collection[int], wanted: Format | None) -> Encoded:
+    """Changes `module`. `weights` are the places of the arguments that may be encoded.
+
+    With no format `wanted`, no value changes.
+    """
     (function,) = functions_of(module)
     editor, given = Editor(function), {function.block.args[place] for place in weights}
     programs: list[tuple[ModuleOp, int]] = []
@@ -118,6 +133,8 @@ def quantize_weights(module: ModuleOp, weights: Collection[int], form: Format) -
         if (side := _weight_side(op, given)) is None:
             continue
         assert isinstance(op, tolk.ContractOp)
+        if (form := wanted or _own_format(op, side)) is None:
+            continue
         labels, (weight, chain) = op.labels.data, _made_from(op.operands[side])
         assert isinstance(weight, BlockArgument)
         (summed,), own, others = labels.summed, labels[side], labels[1 - side]

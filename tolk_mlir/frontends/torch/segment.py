@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from xdsl.dialects.builtin import ModuleOp
 
 from tolk_mlir import settings
-from tolk_mlir.algebra.formats import FORMATS
+from tolk_mlir.algebra.formats import FORMATS, Format
 from tolk_mlir.driver import Lowered, compile_module, gpu_index
 from tolk_mlir.driver.devices import target_of
 from tolk_mlir.driver.lowered import PipelineLike
@@ -122,33 +123,47 @@ class _Variant:
         ]
         fixed = [node for node in layouts if node in segment.weights and _is_static(node)]
         self._folded: list[_Folded] = []
-        if segment.frozen and options.weights:
-            inputs = list(layouts)
-            encoded = quantize_weights(
-                module, [inputs.index(node) for node in fixed], FORMATS[options.weights]
-            )
-            programs = [(compile_module(each, device), at) for each, at in encoded.programs]
-            sources = {inputs[place]: layouts[inputs[place]] for place in encoded.sources}
-            self._folded.append(_Folded(partial(run_encoders, programs), sources))
-            layouts = {
-                node: layouts[node] for place, node in enumerate(inputs) if place not in encoded.dropped
-            }
-        inputs = list(layouts)
-        if segment.frozen and (
-            split := freezing.split(
-                module, [inputs.index(node) for node in fixed if node in layouts], target_of(device)
-            )
-        ):
-            sources = {inputs[place]: layouts[inputs[place]] for place in split.sources}
-            prepare = compile_module(split.prepare, device, freezing.for_one_run)
-            self._folded.append(_Folded(prepare.run, sources))
-            layouts = {node: layouts[node] for place, node in enumerate(inputs) if place not in split.dropped}
+        if segment.frozen:
+            if options.weights or self.gpu is None:
+                self._encode(module, layouts, fixed, FORMATS.get(options.weights or ""), device)
+            self._split(module, layouts, fixed, device)
         self._lowered = compile_module(module, device, options.pipeline, captured=True)
-        on_host = {node for node in fixed if nodes.example_of(node).device.type == "cpu"}
+        lasting = [*fixed, *filter(_is_static, written)]
+        on_host = {node for node in lasting if nodes.example_of(node).device.type == "cpu"}
         self._inputs = [
             (node, _Borrower(each) if node in on_host else each.pack) for node, each in layouts.items()
         ]
         self._layouts = layouts
+
+    def _encode(
+        self,
+        module: ModuleOp,
+        layouts: dict[Node, Layout],
+        fixed: list[Node],
+        form: Format | None,
+        device: str,
+    ) -> None:
+        encoded = quantize_weights(module, _places(fixed, layouts), form)
+        if programs := [(compile_module(each, device), at) for each, at in encoded.programs]:
+            self._fold(partial(run_encoders, programs), layouts, encoded.sources, encoded.dropped)
+
+    def _split(self, module: ModuleOp, layouts: dict[Node, Layout], fixed: list[Node], device: str) -> None:
+        if split := freezing.split(module, _places(fixed, layouts), target_of(device)):
+            prepare = compile_module(split.prepare, device, freezing.for_one_run)
+            self._fold(prepare.run, layouts, split.sources, split.dropped)
+
+    def _fold(
+        self,
+        prepare: Callable[..., Sequence[Any]],
+        layouts: dict[Node, Layout],
+        sources: list[int],
+        dropped: list[int],
+    ) -> None:
+        """`prepare` takes the inputs at `sources`. Those at `dropped` leave `layouts`."""
+        inputs = list(layouts)
+        self._folded.append(_Folded(prepare, {inputs[place]: layouts[inputs[place]] for place in sources}))
+        for place in dropped:
+            del layouts[inputs[place]]
 
     def admits(self, numbers: Numbers) -> bool:
         return self.shaping is settings.shaping(self.gpu) and self._sizes.admits(numbers)
@@ -177,12 +192,17 @@ class _Variant:
             )
 
 
+def _places(weights: Sequence[Node], layouts: dict[Node, Layout]) -> list[int]:
+    wanted = set(weights)
+    return [place for place, node in enumerate(layouts) if node in wanted]
+
+
 def _is_static(node: Node) -> bool:
     return all(type(extent) is int for extent in nodes.example_of(node).shape)
 
 
 class _Borrower:
-    """Packs a weight. Dynamo guards its shape and strides, so while its address stays, so does the array."""
+    """Packs a weight or a cache. Dynamo guards its layout, so while its address stays, so does the array."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout

@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from tolk_mlir.algebra.actions import Action
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.algebra.index import estimate
+from tolk_mlir.algebra.index import ZERO, estimate
 from tolk_mlir.algebra.layout import Layout
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import buffer_of, named_of
@@ -30,9 +30,10 @@ class CpuDraft(Draft):
         self.target, self.options = target, options
         self.serial = {loop.axis.data for loop in outline.loops if isinstance(loop, kernel.SerialOp)}
         buffers = map(buffer_of, outline.function.block.args)
-        self._traffic = sum(estimate(buffer.size) * buffer.dtype.itemsize for buffer in buffers)
-        self.leaves_cache = 3 * self._traffic >= 2 * target.last_cache_bytes
-        """Whether the kernel's data is too much to stay in the last cache from one launch to the next."""
+        traffic = sum((buffer.size * buffer.dtype.itemsize for buffer in buffers), ZERO)
+        self._known_traffic = int(traffic) if traffic.is_constant else 0
+        self.leaves_cache = not traffic.is_constant or 3 * int(traffic) >= 2 * target.last_cache_bytes
+        """Whether the kernel's data may be too much to stay in the last cache from one launch to the next."""
 
     def size(self, axis: str) -> int:
         return max(self.outline.size([axis]), 1)
@@ -133,10 +134,13 @@ class CpuDraft(Draft):
 
     def _should_stream(self, access: Access) -> bool:
         """Going around the caches saves reading a large result before writing it, but only in whole lines."""
-        buffer, width = buffer_of(access.op.buffer), access.dtype.itemsize
-        large = self.leaves_cache and 8 * estimate(buffer.size) * width >= self.target.last_cache_bytes
+        buffer, width, cache = (
+            buffer_of(access.op.buffer),
+            access.dtype.itemsize,
+            self.target.last_cache_bytes,
+        )
         # A line that is written in pieces goes slowly enough that even partly cached data does better.
-        if self.target.vector_bytes < CACHE_LINE and self._traffic < 2 * self.target.last_cache_bytes:
-            return False
+        least = 2 * cache / (3 if self.target.vector_bytes >= CACHE_LINE else 1)
+        large = self._known_traffic >= least and 8 * estimate(buffer.size) * width >= cache
         runs = (self.tile(axis) * width for axis in access.axes if access.stride(axis) == 1)
         return buffer.access == "out" and large and any(run % CACHE_LINE == 0 for run in runs)

@@ -13,6 +13,7 @@ from tolk_mlir.passes.schedule.draft import digits, round_up
 from tolk_mlir.passes.schedule.panels import Panel, panels_of
 
 PREFETCH_BYTES = 4096
+MANY_PANELS = 8
 STEP_BYTES = 256
 """Of a panel, in one pass through the innermost loop."""
 
@@ -34,10 +35,14 @@ def plan_few_rows(draft: CpuDraft) -> bool:
     for axis in others:
         vectors //= -(-draft.tile(column) // lanes)
         draft.tiles[axis] = digits(min(max(vectors, 1), draft.size(axis)))
-    for panel in panels:
-        _plan_sum(draft, panel)
     stored = outline.reductions[-1].named.axes
     draft.parallel = outline.in_order(stored - {*rows, *first.columns})
+    # With next to nothing to decode, two streams from memory go faster than one.
+    waits = height == 1 and first.load.dtype.itemsize == 2
+    if waits and len(panels) == 1 and draft.parallel and draft.size(draft.parallel[-1]) >= MANY_PANELS:
+        draft.tiles[draft.parallel[-1]] = digits(2)
+    for panel in panels:
+        _plan_sum(draft, panel, PREFETCH_BYTES // 4 if waits else PREFETCH_BYTES)
     return True
 
 
@@ -73,11 +78,11 @@ def follow_storage(draft: CpuDraft, panel: Panel) -> None:
         draft.staged[panel.op.result] = {**draft.staged[panel.op.result], **unrolled}
 
 
-def _plan_sum(draft: CpuDraft, panel: Panel) -> None:
+def _plan_sum(draft: CpuDraft, panel: Panel, ahead: int) -> None:
     row_bytes = (panel.load.stride(panel.step) or 1) * panel.load.dtype.itemsize
     draft.tiles |= {axis: digits(draft.size(axis)) for axis in panel.within}
     steps = max(STEP_BYTES // row_bytes, 1)
     draft.tiles[panel.step] = digits(steps if draft.outline.extents[panel.step] % steps == 0 else 1)
     draft.order += [axis for axis in (panel.step, *panel.within) if axis not in draft.order]
     name = draft.outline.name(panel.load.op.results[0])
-    draft.others.append(Action.of("prefetch", name, panel.step, PREFETCH_BYTES // row_bytes))
+    draft.others.append(Action.of("prefetch", name, panel.step, ahead // row_bytes))

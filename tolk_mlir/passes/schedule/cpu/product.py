@@ -37,6 +37,7 @@ FEW_ROWS = 24
 """Up to here a factor is read too few times to repay packing it."""
 STREAMED_DEPTH = 8
 MOST_STEPS = 9
+SYMBOLIC_ROWS = 4
 WIDE_PANEL = 192
 SQUARE_DEPTH = 128
 LIGHT_EPILOGUE = 8
@@ -206,6 +207,10 @@ class _Product:
         for place, axis in reversed(list(enumerate(self.rows))):
             if draft.size(axis) > height or not outline.extents[axis].is_constant:
                 draft.blocks |= {**dict.fromkeys(self.rows[:place], 1), axis: draft.even_block(axis, height)}
+                if place and not outline.extents[axis].is_constant and most_rows == MOST_ROWS_IN_TASK:
+                    # One symbolic run of rows, such as an image's width, may well be too short to repay a
+                    # panel.
+                    draft.blocks[self.rows[place - 1]] = SYMBOLIC_ROWS
                 # Neighbouring tasks share the larger factor.
                 larger = outline.size(named_of(self.tile.broadcast).axes) > outline.size(
                     named_of(self.tile.panel).axes
