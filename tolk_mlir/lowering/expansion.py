@@ -173,9 +173,8 @@ class Expansion:
 
     def _load(self, op: tile.LoadOp) -> Tile:
         pointer, condition = self.pointers[op.buffer], op.condition.data
-        access = Access(
-            self.backend, self.placement(op), pointer, op.offset.data, condition, merge=self.merge_accesses
-        )
+        options = {"merge": self.merge_accesses, "streaming": op.hint.data == "streaming"}
+        access = Access(self.backend, self.placement(op), pointer, op.offset.data, condition, **options)
         if self._is_read_by_steps(op) and (lazy := access.load_on_demand()):
             return lazy
         loaded = access.load()
@@ -184,9 +183,10 @@ class Expansion:
         return loaded
 
     def _is_read_by_steps(self, op: tile.LoadOp) -> bool:
-        """Whether the load is a factor of an unrolled dot that follows it at once."""
+        """Whether the load is a factor of an unrolled dot, with nothing but reads between them."""
         user, following = op.result.get_user_of_unique_use(), op.next_op
-        following = following.next_op if isinstance(following, tile.LoadOp) else following
+        while isinstance(following, tile.LoadOp | tile.PrefetchOp):
+            following = following.next_op
         if not isinstance(user, tile.DotOp) or user is not following or self.backend.threads > 1:
             return False
         factor = op.result in (user.left, user.right) and op.named.dtype is not DType.BOOL

@@ -17,6 +17,7 @@ from tolk_mlir.dialects.named import named_of
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
 from tolk_mlir.passes.schedule.cpu.decoding import follow_storage
 from tolk_mlir.passes.schedule.cpu.register_tile import (
+    MOST_ROWS_IN_TASK,
     NARROWEST_PANEL,
     RegisterTile,
     best_register_tile,
@@ -48,7 +49,6 @@ NEW_RUN = 64
 """The multiplications of vectors that are lost where a row of the result starts in a new place."""
 ROWS_IN_SCRATCH = 48
 """Rows whose results, or copies, wait in scratch at once, when taking fewer does not mean packing again."""
-MOST_ROWS_IN_TASK = 1024
 ROWS_THAT_WAIT = 384
 
 
@@ -66,6 +66,10 @@ class _Product:
         """The longest is the innermost."""
         rows = self.outline.in_order(op.named.axes - named_of(tile.panel).axes)
         self.rows = sorted(rows, key=lambda axis: axis == tile.row)
+        self.height = self.outline.size(self.rows)
+        """A symbolic count is planned as one task's worth, so that fewer rows are shared out well too."""
+        if not self.outline.extent(self.rows).is_constant:
+            self.height = min(self.height, MOST_ROWS_IN_TASK)
         self.budget = draft.target.l2_bytes // 2 // op.named.dtype.itemsize
         """The elements of a panel."""
         self._steps = 1
@@ -109,9 +113,10 @@ class _Product:
         far = any(footprint(load) > draft.target.l2_bytes for load in self.outline.loads_under(tile.panel))
         if far and self.outline.size(self.rows) <= ROWS_THAT_WAIT and along:
             draft.others.append(Action.of("overlap", self.outline.name(tile.panel), along))
-            # Working out the address must be little beside the step's multiplications.
-            if tile.rows * tile.vectors < 16 and self._steps == 1 and draft.size(inner) % 2 == 0:
-                self._unroll(2)
+            # Working out the address must be little beside the multiplications, yet each line needs a step.
+            steps = 4 if self.height >= 16 * tile.rows else 2
+            if tile.rows * tile.vectors < 16 and self._steps == 1 and draft.size(inner) % steps == 0:
+                self._unroll(steps)
 
     def _unroll(self, steps: int) -> None:
         """Take several steps of the sum at once, in the product but not in the copies that feed it."""
@@ -187,7 +192,7 @@ class _Product:
         """A task is a panel and a band of its rows."""
         draft, outline, column = self.draft, self.outline, self.tile.column
         batch = [axis for axis in outline.in_order(self.op.named.axes) if axis not in (*self.rows, column)]
-        granule, height = draft.granule(column), outline.size(self.rows)
+        granule, height = draft.granule(column), self.height
         widths = sorted(
             {draft.even_block(column, width) for width in range(granule, widest + granule, granule)}
         )
@@ -238,7 +243,7 @@ class _Product:
     def _duration(self, batches: int, cut: tuple[int, int]) -> float:
         """Of all the tasks, in multiplications for each step of the sum. `cut` is the width and the bands."""
         (width, bands), (packing, reading), cores = cut, self._overheads, self.draft.target.cores
-        columns, height = self.draft.size(self.tile.column), self.outline.size(self.rows) / bands + packing
+        columns, height = self.draft.size(self.tile.column), self.height / bands + packing
         task = height * (min(width, columns) + reading)
         share = batches * bands * height * (columns + -(-columns // width) * reading) / cores
         # In whole turns, if the cores are equally fast; and otherwise the last ends half a task late.

@@ -21,6 +21,7 @@ from tolk_mlir.targets.description import CACHE_LINE
 MOST_ROWS = 14
 """Each row wants an address register."""
 MOST_VECTORS = 4
+MOST_ROWS_IN_TASK = 1024
 MOVE = 3
 """FMA slots for each instruction that packs or stores, as those wait on memory."""
 NARROWEST_PANEL = 64
@@ -109,11 +110,15 @@ def _candidates(draft: CpuDraft, op: kernel.ContractOp) -> Iterator[RegisterTile
     points = outline.size(outline.axes(op))
     sides = list(zip((op.left, op.right), outline.own_axes(op), strict=True))
     for (panel, columns), (broadcast, rows) in (sides[::-1], sides):
-        moved = [*outline.loads_under(panel), *epilogue_accesses(draft, op)]
+        packings = -(-outline.size(rows) // MOST_ROWS_IN_TASK)
+        moved = [(each, packings) for each in outline.loads_under(panel)]
+        moved += ((each, 1) for each in epilogue_accesses(draft, op))
         # Of equals the innermost wins: of symbolic axes, an outer one is likelier to be a small batch.
         for column in reversed(outline.in_order(columns)):
             count = -(-draft.size(column) // lanes)
-            moving = sum(outline.size(each.axes) * draft.access_cost(each, column, lanes) for each in moved)
+            moving = sum(
+                n * outline.size(each.axes) * draft.access_cost(each, column, lanes) for each, n in moved
+            )
             moving *= MOVE * count / draft.size(column)
             if copied := rows_need_copying(draft, op, broadcast):
                 panels = -(-outline.size(columns) // NARROWEST_PANEL)
