@@ -14,13 +14,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.algebra.index import NEVER, ONE, ZERO, Condition, Index, ceil_div, maximum, minimum, product
+from tolk_mlir.algebra.index import NEVER, ONE, ZERO, Condition, Index, ceil_div, minimum, product
 from tolk_mlir.artifact.program import ROUND
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Tensor
@@ -136,19 +136,21 @@ class Network(NamedTuple):
 
         def emit(build: KernelBuilder, keys: SSAValue) -> None:
             group, number, lane = self._axes(build, 1 << self.levels - _STAGES)
-            level, done = Index.of(levels[0]), Index.var(ROUND)
-            for before, start in pairwise(starts[:-1]):
-                reached = minimum(Index.var(ROUND) // start, ONE)
-                level, done = level + reached, done - reached * (start - before)
-            build.hint, apply = "first", build.apply
-            step = apply("shl", build.index(ONE), build.index(maximum(level - (done + 1) * _STAGES, 0)))
+            build.hint, apply, now = "level", build.apply, Index.var(ROUND)
+            level = left = build.index(ZERO)
+            for each, start in zip(levels, starts, strict=False):
+                begun = build.test([now - start])
+                level = apply("select", begun, build.index(Index.of(each)), level)
+                left = apply("select", begun, build.index(Index.of(each) - (now - start + 1) * _STAGES), left)
+            build.hint = "first"
+            step = apply("shl", build.index(ONE), _with(build, "max", left, 0))
             above = apply("and", build.index(number), apply("neg", step))
             first = apply("add", build.index(number), _with(build, "mul", above, _TAKEN - 1))
             places = Index.of(1 << self.levels)
             at, apart = (build.position(value, places, NEVER) for value in (first, step))
             offsets = [self._offset(group, (at + apart * k) % places, lane) for k in range(_TAKEN)]
             pairs = [(k, k + step) for k, step in _exchanges(_STAGES)]
-            mask = self._mask(build, first, build.index(level)) if levels[0] < self.levels else None
+            mask = self._mask(build, first, level) if levels[0] < self.levels else None
             _exchange(build, keys, offsets, pairs, mask)
 
         return emit, Index.of(starts[-1])
