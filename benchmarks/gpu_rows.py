@@ -127,6 +127,7 @@ for size in (4096, 8192):
 _product("matmul f16", matmul, np.float16, 5000, 3000, 7000)
 _product("matmul f32", matmul, np.float32, 4096, 4096, 4096)
 _product("matmul tf32", matmul, np.float32, 4096, 4096, 4096, tf32=True)
+_product("matmul tf32 by mma.sync", matmul, np.float32, 4096, 4096, 4096, tf32=True, core="mma_tf32")
 _product("matmul f64", matmul, np.float64, 2048, 2048, 2048)
 _product("linear + bias + GELU bf16", linear_gelu, BF16, 4096, 4096, 4096, (4096,))
 _product("linear + bias + GELU bf16", linear_gelu, BF16, 16384, 768, 3072, (3072,))

@@ -435,3 +435,14 @@ def test_only_a_program_that_can_fail_reads_the_error_word(gpu, jit, stand_in):
         stand_in.calls.clear()
         compiled(x, at)
         assert ("cuStreamSynchronize" in stand_in.calls) == waits
+
+
+@pytest.mark.gpu
+def test_a_tensor_is_quantised_on_its_gpu():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    w = torch.randn(64, 48)
+    exact = tk.quantize(w.cuda(), "int4/g32").dequantize()
+    assert exact.is_cuda
+    same(exact.cpu().numpy(), tk.quantize(w.numpy(), "int4/g32").dequantize())

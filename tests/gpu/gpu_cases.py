@@ -72,6 +72,7 @@ GENERAL = {
     "short softmax": Case(softmax, [(300, 10)]),
     "long softmax": Case(softmax, [(2, 20000)]),
     "symbolic softmax": Case(softmax, [(5, 333)], dynamic=BOTH),
+    "long symbolic softmax": Case(softmax, [(3, 1300)], dynamic=BOTH),
     "layer norm": Case(lambda x, w: tk.nn.layer_norm(x, (520,), w), [(9, 520), (520,)], BF16),
     "sum": Case(lambda x: x.sum(), [(100000,)]),
     "doubles": Case(lambda x: x.sum(1), [(3, 5000)], np.float64),

@@ -48,7 +48,7 @@ def test_no_spills_and_the_promised_instructions(name, target, tmp_path):
         log = nvidia("nvcc", "ptxas", f"-arch={target}", "-v", source, "-o", cubin)
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
         assert not re.search(r"C75\d\d", log), log
-    if entry.tf32 or "matmul f64" in name:
+    if (entry.tf32 and not entry.core) or "matmul f64" in name:
         sass = nvidia("nvdisasm", "nvdisasm", "-c", cubin)
         assert re.search(
             r"UTMALDG.*HGMMA\S*TF32|HGMMA\S*TF32.*UTMALDG" if entry.tf32 else "DMMA", sass, re.DOTALL

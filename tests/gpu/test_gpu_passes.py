@@ -166,3 +166,13 @@ def test_what_is_no_box_goes_by_cp_async():
     lowered = check(text, *case.arrays(), device="sim:sm_90a", against=run(case).module)
     assert any("does without the copy engine" in remark.message for remark in lowered.remarks)
     assert b"cp.async.ca" in lowered.kernels[0].code
+
+
+def test_a_kernel_that_is_launched_early_waits_before_any_access():
+    early, plain = (
+        run(GENERAL["pointwise"], device).kernels[0].code for device in ("sim:sm_90a", "sim:sm_80")
+    )
+    assert early.index(b"griddepcontrol.wait") < early.index(b"ld.global")
+    # Such a load may pass the wait.
+    assert b".nc" not in early
+    assert b".nc" in plain and b"griddepcontrol" not in plain

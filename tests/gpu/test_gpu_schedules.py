@@ -121,6 +121,21 @@ def test_large_blocks_of_mma_have_no_bank_conflicts():
         assert counters.sectors_per_request == 16
 
 
+def test_inputs_that_are_read_once_leave_the_cache_first(hopper, monkeypatch):
+    monkeypatch.setitem(targets._DESCRIBED, "sm_90a", replace(targets.get_target("sm_90a"), l2_bytes=1 << 16))
+    lowered = run(Case(lambda x, y, row: x * y + row, [(15, 512), (15, 512), (512,)]), hopper, "stream(x)")
+    assert "stream(row)" not in lowered.text("kernel")
+    assert b"ld.global.cs" in lowered.kernels[0].code
+    run(Case(matmul, [(4, 256), (256, 1024)]), hopper)
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"), [((1, 2, 520, 24), "group(2)"), ((1, 2, 130, 64), "reverse()")]
+)
+def test_attention_by_fma(shape, expected, hopper):
+    run(Case(causal, [shape] * 3), hopper, expected)
+
+
 def test_large_blocks_of_fma():
     run(Case(matmul, [(250, 40), (40, 260)]), "sim:sm_80", "tile.matrix")
     run(Case(lambda x, w: x.T @ w.T, [(40, 256), (256, 40)]), "sim:sm_80", "tile.matrix")

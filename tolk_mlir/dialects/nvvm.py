@@ -131,10 +131,9 @@ def _mma(factor: str) -> str:
     return f"{opcode} {', '.join(groups)};"
 
 
-def _mma_f64(rows: str, depth: str) -> str:
-    left, right, sums = int(rows) * int(depth) // 32, int(depth) // 4, int(rows) // 4
-    groups = _group("$=d", sums), _group("$d", left), _group("$d", right), _group("$d", sums)
-    return f"mma.sync.aligned.m{rows}n8k{depth}.row.col.f64.f64.f64.f64 {', '.join(groups)};"
+def _mma_f64(rows: int) -> str:
+    groups = _group("$=d", rows // 4), _group("$d", rows // 8), _group("$d", 1), _group("$d", rows // 4)
+    return f"mma.sync.aligned.m{rows}n8k4.row.col.f64.f64.f64.f64 {', '.join(groups)};"
 
 
 def _wgmma(columns: str, factor: str, left: str, right: str, fresh: str) -> str:
@@ -161,8 +160,8 @@ _row("shfl", r"(bfly|idx)", "shfl.sync.{0}.b32 $=r, $r, $r, 31, -1;")
 _row("least", r"", "redux.sync.min.u32 $=r, $r, -1;")
 _row("bar", r"(sync|arrive)", "bar.{0} $r, $r;")
 _row("bar.warp", r"", "bar.warp.sync -1;")
-_row("grid", r"(wait|launch_dependents)", "griddepcontrol.{0};", 90)
-_row("prefetch", r"", "prefetch.global.L2 [$p];")
+_row("grid.wait", r"", "griddepcontrol.wait;", 90)
+_row("ld.once", r"", f"ld.global.cs.v4.b32 {{{_group('$=r', 4)}}}, [$p];")
 
 _row("ex2", r"", "ex2.approx.ftz.f32 $=f, $f;", pure=True)
 _row("divide", r"", "div.full.f32 $=f, $f, $f;", pure=True)
@@ -176,8 +175,8 @@ _row(
     ),
 )
 _row("mma", r"(f16|bf16|tf32|s8|u8)", _mma)
-_row("dmma", r"m(8)k(4)", _mma_f64)
-_row("dmma.tall", r"m(16)k(4|8|16)", _mma_f64, 90)
+_row("dmma", r"", lambda: _mma_f64(8))
+_row("dmma.tall", r"", lambda: _mma_f64(16), 90)
 _row(
     "cp.async",
     r"(cg\.16|ca\.[48])",

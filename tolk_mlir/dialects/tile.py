@@ -166,7 +166,15 @@ class PositionOp(named.PositionBase):
 
 @irdl_op_definition
 class LoadOp(named.LoadBase):
+    """With `hint streaming`, what a GPU loads in whole vectors is the first to leave its caches."""
+
     name = "tile.load"
+    SYNTAX = named.LoadBase.SYNTAX.replace(" :", " {hint $hint} :")
+    hint = prop_def(WordAttr)
+
+    def verify_(self) -> None:
+        super().verify_()
+        require(self.hint.data in (None, "streaming"), "there is no such hint")
 
 
 @irdl_op_definition

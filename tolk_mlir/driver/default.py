@@ -68,6 +68,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
         *when(on_gpu and value(settings.TC_SELECT) < 0, Step("kernel-widen-factors", only_fp8=True)),
         *when(on_gpu, Step("kernel-flatten-products", few_rows_on_cores=few_rows_on_cores)),
         Step("kernel-plan-memory", share=not value(settings.NO_MEMORY_PLANNER)),
+        *when(not on_gpu, Step("kernel-split-few-rows")),
         *when(
             value(settings.BEAM) > 0,
             Step(

@@ -65,6 +65,10 @@ class Backend(ABC):
     def load(self, type_: Type, address: Value, mask: Value | None, align: int) -> Value:
         """Consecutive elements. Masked lanes give zero, and touch no memory. `align` is in bytes."""
 
+    def load_once(self, type_: Type, address: Value, align: int) -> Value:
+        """As `load` with no mask, of what the caches need not keep."""
+        return self.load(type_, address, None, align)
+
     @abstractmethod
     def store(
         self, value: Value, address: Value, mask: Value | None, align: int, streaming: bool

@@ -178,6 +178,8 @@ class Access:
             return lambda: b.select(mask, b.branch(b.any(mask), read, [b.const(element, 0)])[0], 0)
         if site.distances == self._in_order:
             address, align = self._address(site.start)
+            if self.streaming and mask is None:
+                return partial(self.backend.load_once, element.vector(site.lanes), address, align)
             return partial(self.backend.load, element.vector(site.lanes), address, mask, align)
         if site.distances is not None and self._moves_whole_vectors(site, gaps_matter=mask is not None):
             width, starts = _cover(site.distances, overlap=mask is None)

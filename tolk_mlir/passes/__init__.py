@@ -38,6 +38,7 @@ PASSES: dict[str, str] = {
     "kernel-share-reciprocals": "passes.kernel.share_reciprocals:ShareReciprocalsPass",
     "kernel-widen-factors": "passes.kernel.widen_factors:WidenFactorsPass",
     "kernel-flatten-products": "passes.kernel.flatten_products:FlattenProductsPass",
+    "kernel-split-few-rows": "passes.kernel.split_few_rows:SplitFewRowsPass",
     "kernel-plan-memory": "passes.kernel.plan_memory:PlanMemoryPass",
     "kernel-set-schedules": "passes.kernel.set_schedules:SetSchedulesPass",
     "kernel-search": "search.search:SearchPass",

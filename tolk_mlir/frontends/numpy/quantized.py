@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from operator import index as as_integer
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -149,7 +149,7 @@ def quantize(w: Any, format: str) -> Quantized:
     """
     name = format_named(format).name
     if ACTIVE.get() is not None:
-        return cast(Quantized, _quantize(w, name))
+        return _quantize(w, name)
     made: Quantized = _where(w, _quantize)(w if is_array(w) else np.asarray(w), name)
     checks = (
         _is_finite if isinstance(each, np.ndarray) else _where(each, _is_finite) for each in made.scales

@@ -60,9 +60,8 @@ class NvptxBackend(Backend):
             isinstance(op, staging.ProducerOp) for op in ops
         )
         if target.starts_early:
-            # The kernel after this one then finds its workgroups in place, waiting likewise.
-            emit(b, "grid", "wait")
-            emit(b, "grid", "launch_dependents")
+            # Letting the next kernel in before this one ends was often slower, and never much faster.
+            emit(b, "grid.wait")
         (self.thread,) = emit(b, "sreg", "tid.x")
         self.has_warpgroups = any(
             cores.core_of(op, target).warps > 1 for op in ops if isinstance(op, tile.DotOp) and op.core.data
@@ -119,11 +118,10 @@ class NvptxBackend(Backend):
         maps = self.transfers.maps
         described = [DictionaryAttr({}) for _ in self.b.parameters]
         for argument in self.function.block.args:
-            # These make a load `ld.global.nc`, which ptxas is free to move above any store.
+            # Both make a load `ld.global.nc`, which may pass any store, but also `griddepcontrol.wait`.
             if buffer_of(argument).access == "in":
-                described[argument.index] = DictionaryAttr(
-                    {"llvm.noalias": UnitAttr(), "llvm.readonly": UnitAttr()}
-                )
+                names = ["llvm.noalias", *["llvm.readonly"] * (not self.target.starts_early)]
+                described[argument.index] = DictionaryAttr(dict.fromkeys(names, UnitAttr()))
         described[len(described) - len(maps) :] = [DictionaryAttr(_TENSOR_MAP)] * len(maps)
         function.properties["arg_attrs"] = ArrayAttr(described)
         set_tensor_maps(function, maps)
@@ -164,8 +162,10 @@ class NvptxBackend(Backend):
         else:
             b.branch(~b.any(~mask), whole, singly)
 
-    def prefetch(self, address: Value) -> None:
-        emit(self.b, "prefetch", "", address)
+    def load_once(self, type_: Type, address: Value, align: int) -> Value:
+        if not type_.bits * type_.lanes == 128 <= 8 * align or address.type != pointer(GLOBAL):
+            return super().load_once(type_, address, align)
+        return self.b.bitcast(self.b.pack(emit(self.b, "ld.once", "", address)), type_)
 
     def writers(self, digits: Sequence[Digit]) -> Condition:
         spare = []

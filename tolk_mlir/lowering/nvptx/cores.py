@@ -188,8 +188,8 @@ class _Product:
         if self.core.factor is not DType.F64:
             return emit(self.b, "mma", self.core.spelling, *left, *right, *totals)
         if self.backend.target.capability >= ROWS["nvvm.dmma.tall"].capability:
-            return emit(self.b, "dmma.tall", "m16k4", *left, *right, *totals)
-        upper, lower = (emit(self.b, "dmma", "m8k4", left[i], *right, *totals[2 * i :][:2]) for i in (0, 1))
+            return emit(self.b, "dmma.tall", "", *left, *right, *totals)
+        upper, lower = (emit(self.b, "dmma", "", left[i], *right, *totals[2 * i :][:2]) for i in (0, 1))
         return upper + lower
 
     def by_warpgroups(self) -> Tile:

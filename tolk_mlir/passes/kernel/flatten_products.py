@@ -4,10 +4,11 @@
     ->  y[o, p] = sum x[k / 9, p / 56 + k / 3 % 3, p % 56 + k % 3] * f[o, k]
 
 A tensor core wants long axes, and the quotients cost little beside the loads that they address. A group is
-left alone where an inner extent is symbolic, or where its innermost axis is long already.
+left alone where an inner extent is symbolic, or where its innermost axis is long, and TMA might take it.
 
 A few rows times narrow panels want the opposite. Their sum is cut into short runs, `k -> 16*k + run`, so that
 threads can share one axis while each adds up the other in place, with no partial sum for each step of it.
+For a tensor core a run is 32 long, or one group of a quantised weight.
 """
 
 from __future__ import annotations
@@ -31,8 +32,7 @@ from tolk_mlir.passes.schedule.panels import panels_of
 
 _WHOLE_BLOCKS = 64
 _RUN = 16
-_PLAIN_RUN = 1
-FRAGMENT_RUN = 32
+_FRAGMENT_RUN = 32
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class FlattenProductsPass(ModulePass):
                                 _flatten(Outline(function), group)
                             shared = named_of(product.left).axes & named_of(product.right).axes
                             outline = Outline(function)
-                            # The copy engine could not take a box of such a sum, but nor can it take these.
+                            # One long sum keeps a pipeline full. Only the copy engine minds quotients.
                             gathered = any(each.op.offset.data.calls() for each in outline.accesses)
                             _flatten(outline, product.mentioned_axes() & shared, always=gathered)
                 _cut_into_runs(Outline(function))
@@ -73,7 +73,7 @@ def _cut_for_fragments(outline: Outline) -> bool:
         _flatten(Outline(function), axes, always=True)
         (axis,) = axes.intersection(Outline(function).extents)
         if not group.is_weighed:
-            _cut(Outline(function), axis, math.gcd(FRAGMENT_RUN, outline.size(axes)))
+            _cut(Outline(function), axis, math.gcd(_FRAGMENT_RUN, outline.size(axes)))
     return bool(products)
 
 
@@ -103,24 +103,7 @@ def _flatten(outline: Outline, group: frozenset[str], always: bool = False) -> N
     _substitute(outline, extents, values, (flat,))
 
 
-def plain_few_rows(outline: Outline) -> str | None:
-    match outline.reductions:
-        case [kernel.ContractOp() as op] if (
-            outline.is_product(op) and len(op.axes.data) == 1 and not outline.loops
-        ):
-            if (
-                min(map(outline.size, outline.own_axes(op))) <= 8
-                and op.named.dtype is named_of(op.left).dtype
-            ):
-                return op.axes.data[0]
-    return None
-
-
 def _cut_into_runs(outline: Outline) -> None:
-    if (plain := plain_few_rows(outline)) and _PLAIN_RUN > 1:
-        if outline.extents[plain] % _PLAIN_RUN == 0:
-            _cut(outline, plain, _PLAIN_RUN)
-        return
     panels = panels_of(outline)
     if not panels or len({op.axes.data for op in outline.reductions}) > 1:
         return

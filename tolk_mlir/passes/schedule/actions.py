@@ -119,7 +119,7 @@ def stage(schedule: Schedule, outline: Outline, name: Phrase, *tiles: Phrase) ->
 
 
 def stream(schedule: Schedule, outline: Outline, name: Phrase) -> Schedule:
-    """`stream(y)`: stores to the buffer go around the caches."""
+    """`stream(y)`: a CPU's stores to the buffer go around the caches, and a GPU's loads leave them first."""
     return replace(schedule, streamed=schedule.streamed | {_value(outline, name, BufferType)})
 
 

@@ -11,6 +11,7 @@ loop. Every task reads all the indices, but a warp sifts 32 at a time.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -84,7 +85,8 @@ def _share(function: tile.FuncOp, owners: int) -> None:
     for op in cone:
         operands, fields = [copies.get(operand, operand) for operand in op.operands], {}
         varies = dim in axes_of(operands) or any(name in value.variables for value in op.expressions())
-        for key, attribute in op.properties.items():
+        properties: dict[str, Any] = op.properties
+        for key, attribute in properties.items():
             fields[key] = attribute.data
             if isinstance(attribute, IndexAttr):
                 fields[key] = attribute.data.substitute({name: number})

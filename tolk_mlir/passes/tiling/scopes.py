@@ -169,6 +169,8 @@ class Writer:
         offset: Index,
         condition: Condition = (),
         using: Sequence[SSAValue] = (),
+        hint: str | None = None,
     ) -> SSAValue:
         result = Named(buffer_of(buffer).dtype, self.dims_in((offset, *condition), using))
-        return self.value(scope, tile.LoadOp, [buffer, *using], result, offset=offset, condition=condition)
+        fields = {"offset": offset, "condition": condition, "hint": hint}
+        return self.value(scope, tile.LoadOp, [buffer, *using], result, **fields)

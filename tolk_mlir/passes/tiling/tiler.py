@@ -186,7 +186,8 @@ class Tiler:
             return self._reduce(op, place)
         if isinstance(op, kernel.LoadOp):
             offset, condition, using = self._address(op, place)
-            loaded = writer.load(scope, self._buffers[op.buffer], offset, condition, using)
+            hint = "streaming" if op.buffer in self.schedule.streamed else None
+            loaded = writer.load(scope, self._buffers[op.buffer], offset, condition, using, hint)
             self._zero_outside[loaded] = condition
             return loaded
         if isinstance(op, kernel.TestOp):
@@ -263,7 +264,7 @@ class Tiler:
 
     def _core(self, op: Reduction) -> str | None:
         """Only the contractions with the narrowest factors get it. Others may weigh their results."""
-        sizes = {
+        sizes: dict[Operation, int] = {
             each: named_of(each.left).dtype.itemsize
             for each in self.outline.reductions
             if isinstance(each, kernel.ContractOp)

@@ -31,10 +31,6 @@ if TYPE_CHECKING:
     from tolk_mlir.passes.schedule.choose import SchedulePass
 
 _LARGEST_HEAD = 256
-_FMA = None
-_KEYS = 64
-_UNROLL = 16
-_ORDER = ""
 
 
 def schedule_attention(draft: Draft, target: GpuTarget, options: SchedulePass) -> bool:
@@ -132,9 +128,11 @@ class _Attention:
         even = self.specialized and (not causal or -tasks % cores <= tasks // 10)
         if causal and blocks > 1:
             # The last rows have most to do: they must not start last, nor be all that a workgroup gets.
-            draft.others.append(Action.of("balance" if even or _ORDER == "balance" else "reverse"))
-            if _ORDER == "group" and len(draft.parallel) > 1:
-                draft.others.append(Action.of("group", self.outline.size(draft.parallel[-2:-1])))
+            draft.others.append(Action.of("balance" if even else "reverse"))
+            heads = self.outline.extent(draft.parallel[-2:-1])
+            if core is None and heads.is_constant and int(heads) > 1:
+                # So that the longest rows of all heads go first.
+                draft.others.append(Action.of("group", int(heads)))
         if even and tasks > cores:
             draft.others.append(Action.of("persist", cores))
         return True
@@ -198,13 +196,15 @@ class _Attention:
             and self.rows > 32
             and self.outline.size(self.outline.independent) >= 96 * self.target.cores
         )
-        rows, warp_count, across = _FMA or ((64, 8, 16) if tall else (16, 4, 16))
-        sizes.update({self.i: rows, self.j: _KEYS if head <= 256 else 32})
+        rows, warp_count, across = (16, 4, 16) if not tall else (64, 4, 8) if head <= 256 else (64, 8, 16)
+        # With few rows to a thread, longer blocks spread the barriers and shuffles of each.
+        length = 32 if head > 256 else 128 if self.keys >= 512 and not tall and total <= 4 else 64
+        sizes.update({self.i: rows, self.j: length})
         spare = self.target.workgroup_memory - rows * (sizes[self.j] + 8) * total
         if self._bytes(sizes, 1) > spare:
             return False
         width, down = math.gcd(16 // total, sizes[self.e] // across), WARP_LANES // across
-        draft.tiles.update(dict.fromkeys(sizes, layout(registers(_UNROLL))))
+        draft.tiles.update(dict.fromkeys(sizes, layout(registers(16))))
         row_lanes, column_lanes = crossed_lanes(across)
         draft.tiles[self.i] = layout(registers(rows // warp_count // down), warps(warp_count), *row_lanes)
         draft.tiles[self.e] = layout(registers(sizes[self.e] // across // width), column_lanes, vector(width))

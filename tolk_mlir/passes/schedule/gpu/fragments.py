@@ -26,9 +26,6 @@ if TYPE_CHECKING:
 _MOST_ROWS = 32
 _STEP = 16
 """Both the columns of the weight and the summed elements that one instruction takes."""
-_WARPS = 8
-_COLUMNS = 64
-_AHEAD = ""
 
 
 class FewRows(NamedTuple):
@@ -89,26 +86,19 @@ def schedule_fragments(draft: Draft, target: GpuTarget, options: SchedulePass) -
     runs = [(*outline.in_order(each.op.named.axes - kept), *each.summed) for each in products]
     if any(len(axes) != 2 or outline.size(axes[1:]) not in (16, 32, 64, 128) for axes in runs):
         return False
-    width = min(_COLUMNS, max(power_above(outline.size([first.column])), _STEP))
+    width = min(WIDEST_PANEL, max(power_above(outline.size([first.column])), _STEP))
     while width > _STEP and outline.size(kept - {first.row}) < width * target.cores:
         width //= 2
     draft.tiles[first.row] = column_layout(round_up(outline.size([first.row]), 8))
     draft.tiles[first.column] = layout(lanes(8, 4), registers(width // 8))
+    # One block of rows needs few registers, so more warps can keep loads in flight.
+    warp_count = 16 if draft.tile(first.row) == 8 else 8
     for each, (shared, run) in zip(products, runs, strict=True):
-        draft.tiles[shared] = layout(warps(min(_WARPS, power_above(outline.size([shared])))))
+        draft.tiles[shared] = layout(warps(min(warp_count, power_above(outline.size([shared])))))
         draft.tiles[run] = layout(lanes(4), registers(math.gcd(outline.size([run]), 64) // 8), vector(2))
         draft.order += [shared, run, *(axis for axis in each.op.axes.data if axis not in each.summed)]
-        if _AHEAD.isdigit():
-            for load in outline.loads_under(each.op.right):
-                draft.others.append(
-                    Action.of(
-                        "prefetch", outline.name(load.op.result), shared, int(_AHEAD) * draft.tile(shared)
-                    )
-                )
     draft.order = list(dict.fromkeys(draft.order))
     draft.parallel = [*outline.in_order(kept - {first.column}), first.column]
     core = next(c for c in target.tensor_cores if c.warps == 1 and c.factor is named_of(first.op.left).dtype)
     draft.others.append(Action.of("mma", core.name))
-    if _AHEAD == "preload":
-        draft.others.append(Action.of("preload"))
     return True

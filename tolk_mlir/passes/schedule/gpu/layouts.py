@@ -41,17 +41,12 @@ def threads(count: int, stride: int = 1) -> Layout:
     return layout(warps(count // within, max(stride // WARP_LANES, 1)), lanes(within, stride))
 
 
-_CROSSED = False
-
-
 def crossed_lanes(across: int) -> tuple[Layout, Digit]:
     """The lanes of the rows and of the columns of a product by FMA, with `across` for the columns.
 
-    Shared memory serves 16 lanes' vectors at once, and not 8, if neighbours read the same one, or lanes that
-    are two apart do. So one factor gets the lowest bit of the lane's number, and the other the next.
+    A warp's vectors come from shared memory faster if lanes that lie close together read the same one. So one
+    factor gets the lowest bit of the lane's number, and the other the next.
     """
-    if not _CROSSED:
-        return layout(lanes(WARP_LANES // across, across)), lanes(across)
     return layout(lanes(WARP_LANES // 2 // across, 2 * across), lanes(2)), lanes(across, 2)
 
 

@@ -70,11 +70,6 @@ _SMALLEST_RESULT = 256
 _FEW_ROWS = 8
 _MOST_SLOTS = 6
 _MOST_GROUPED = 16
-_PRELOAD = True
-_ASYNC_COLUMNS = 128
-_DECODING = 256
-_DECODING_PRELOAD = 1
-_DECODING_DEPTH = 64
 
 
 def schedule_product(draft: Draft, target: GpuTarget, options: SchedulePass) -> bool:
@@ -136,7 +131,8 @@ class _Product:
             # The left factor can pass through registers, and so may lie either way.
             if self.factors[1].along != self.k:
                 self._exchange_sides()
-        elif core is not None and not core.transposes and core.factor is not DType.F64:
+        elif core is not None and (core.reads_rounded or self.itemsize == 1):
+            # Wider elements can be read a lane at a time, however they lie.
             self.factors = self._factors(transposes=False)
         draft = self.draft
         draft.parallel = [*self.batch, self.m, self.n]
@@ -195,8 +191,6 @@ class _Product:
         for factor in self.factors:
             draft.staged[factor.value] = factor.copy(sizes, blocking.warps)
         slots = min(memory // ((blocking.rows + blocking.columns) * depth * self.itemsize), most_slots)
-        if _PRELOAD and not all(factor.asynchronous for factor in self.factors):
-            draft.others.append(Action.of("preload"))
         if any(factor.asynchronous for factor in self.factors):
             steps = math.ceil(self.depth / depth)
             draft.others.append(Action.of("pipeline", max(slots if how else min(slots, steps), 1), *how))
@@ -230,12 +224,7 @@ class _Product:
         if not engine or core.short_sums:
             # Copying threads need registers of their own, and so do partial sums.
             light = core.warps > 1 or all(factor.asynchronous for factor in self.factors)
-            most = (
-                _ASYNC_COLUMNS
-                if core.warps > 1 and not core.short_sums and all(f.asynchronous for f in self.factors)
-                else 128
-            )
-            candidates = [c for c in candidates if c.rows * c.columns <= 128 * (most if light else 64)]
+            candidates = [c for c in candidates if c.rows * c.columns <= 128 * (128 if light else 64)]
         if core.total is DType.F64:
             candidates = [c for c in candidates if c.rows * c.columns <= 64 * 64]
         blocking = self._best(candidates, 96 if core.warps > 1 else 48)
@@ -267,8 +256,9 @@ class _Product:
                     draft.others.append(Action.of("cluster"))
         else:
             # Two workgroups on a multiprocessor hide each other's waits.
-            sharers = 2 if blocking.rows * blocking.columns <= 128 * 128 else 1
-            self._stage(blocking, depth, max(target.workgroup_memory // sharers, 96 << 10), 4)
+            self._stage(blocking, depth, max(target.workgroup_memory // 2, 96 << 10), 4)
+            if core.warps > 1 and not any(factor.asynchronous for factor in self.factors):
+                draft.others.append(Action.of("preload"))
 
     def _with_decoding(self, core: TensorCore) -> bool:
         """If one factor is decoded and the copy engine takes the other, decode straight into fragments.
@@ -279,20 +269,14 @@ class _Product:
         draft, target, outline = self.draft, self.target, self.outline
         weight, other = sorted(self.factors, key=lambda factor: factor.boxed)
         usable = target.copy_engine and core.warps > 1 and core.transposes and self.options.tensor_cores == 1
-        if not (
-            _DECODING
-            and usable
-            and weight.decoded
-            and other.boxed
-            and outline.size([weight.kept]) >= core.rows
-        ):
+        if not (usable and weight.decoded and other.boxed and outline.size([weight.kept]) >= core.rows):
             return False
         if weight is self.factors[1]:
             self._exchange_sides()
         # In a stored weight, the next rows are in the next panel.
         panels = [axis for axis in self.batch if axis not in named_of(other.value).axes]
         outer = self.m if self.rows > core.rows or not panels else panels[-1]
-        columns = min(max(power_above(self.columns), 32), _DECODING)
+        columns = min(max(power_above(self.columns), 32), 256)
         blocks = math.ceil(outline.size([*self.batch, self.m]) / core.rows)
         while columns > 128 and blocks * math.ceil(self.columns / columns) < 1.5 * target.cores:
             columns //= 2
@@ -303,13 +287,15 @@ class _Product:
         )
         draft.tiles[self.m] = (warps(core.warps), *reversed(FRAGMENT_ROWS))
         draft.tiles[outer] = (*layout(warps(groups, core.warps)), *draft.tiles.get(outer, ()))
-        depth = draft.blocks[self.k] = _DECODING_DEPTH
+        # A weight in several parts leaves no registers to spare.
+        whole = len(self.op.axes.data) == 1
+        depth = draft.blocks[self.k] = 128 if whole and columns <= 128 < self.depth else 64
         draft.tiles |= {self.n: column_layout(columns), self.k: column_layout(depth)}
         draft.staged[other.value] = other.copy({self.n: columns, self.k: depth}, groups * core.warps)
         draft.parallel = [*(axis for axis in (self.n, *self.batch, self.m) if axis != outer), outer]
         slots = min(target.workgroup_memory * 5 // 8 // (columns * depth * self.itemsize), _MOST_SLOTS)
         draft.others += [Action.of("mma", core.name), Action.of("pipeline", slots, "tma")]
-        if (len(self.op.axes.data) > 1 and columns > 128) < _DECODING_PRELOAD:
+        if whole or columns <= 128:
             draft.others.append(Action.of("preload"))
         tasks = [ceil_div(outline.extents[axis], draft.tile(axis)) for axis in draft.parallel]
         if estimate(product(tasks)) > target.cores:

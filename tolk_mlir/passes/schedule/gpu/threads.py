@@ -12,18 +12,21 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tolk_mlir.algebra.layout import WARP_LANES
+from tolk_mlir.algebra.actions import Action
+from tolk_mlir.algebra.layout import WARP_LANES, Layout, Level, layout_size
 from tolk_mlir.dialects import kernel
-from tolk_mlir.dialects.named import axes_of
+from tolk_mlir.dialects.named import axes_of, buffer_of
 from tolk_mlir.passes.schedule.draft import Draft
 from tolk_mlir.passes.schedule.gpu.layouts import (
     aligned_width,
     distance,
+    lanes,
     layout,
     power_above,
     registers,
     threads,
     vector,
+    warps,
 )
 from tolk_mlir.passes.schedule.outline import Access, cost
 from tolk_mlir.targets.gpu import GpuTarget
@@ -38,8 +41,9 @@ _MOST_HELD = 32
 _SHORT = 8
 """A reduction up to this long stays in one thread."""
 _LONGEST_CHAIN = 256
-_LOPSIDED = 4
 _SQUARE = 16
+"""Threads along each side of a transposition."""
+_LINE = 128
 _COSTLY = 400
 """Instructions for each element, beyond which unrolling gains nothing and takes long to compile."""
 
@@ -52,6 +56,8 @@ class _Share:
     registers: int = 1
     run: int = 1
     """Registers that hold neighbours, which an access then transposes with another axis's vector."""
+    digits: Layout = ()
+    """Those of its threads, if they are no single run of bits."""
 
     @property
     def held(self) -> int:
@@ -160,6 +166,7 @@ class _Spreader:
                 self._take(axis, total)
         self._fill_registers()
         self._write()
+        self._stream()
 
     def _hold_reused_rows(self) -> None:
         """In a product with a few rows, each thread takes them all, so that the other factor is read once."""
@@ -169,15 +176,16 @@ class _Spreader:
                 for axis in self.outline.in_order(few.intersection(self.rows)):
                     self.shares[axis].registers = min(self.sizes[axis], self._room(axis, _SHORT))
 
+    def _passes_again(self) -> bool:
+        stored = (axis for axes in self.outline.effects.values() for axis in axes)
+        return len(self.outline.reductions) > 1 or not set(self.inner).isdisjoint(stored)
+
     def _inner_first(self) -> int:
         for axis in self.spreadable:
             self._vectorize(axis)
         length = max(self.outline.size(axes.intersection(self.spreadable)) for axes in self.meetings)
         width, rows = self.shares[self.spreadable[0]].vector, self._workgroups()
-        passes_again = len(self.outline.reductions) > 1 or not set(self.inner).isdisjoint(
-            axis for axes in self.outline.effects.values() for axis in axes
-        )
-        each = max(16, 4 * width) if passes_again else 16 * width
+        each = max(16, 4 * width) if self._passes_again() else 16 * width
         count = max(power_above(length / (1.5 * each)), min(power_above(length / width), _SHORT))
         while count * rows < ENOUGH_THREADS and 2 * count * width <= length:
             count *= 2
@@ -224,9 +232,12 @@ class _Spreader:
                 share.vector = min(share.vector, _SHORT)
                 other.run = min(self._width(second), share.vector)
                 # Where only one side has vectors, the other needs the lanes.
-                count = _SHORT if share.vector == 1 else _LOPSIDED if other.run == 1 else _SQUARE
+                count = _SHORT if share.vector == 1 else 2 if other.run == 1 else _SQUARE
                 self._take(first, count)
                 self._take(second, max(16 * share.threads, _WORKGROUP * (other.run < share.vector)))
+                if share.threads == other.threads == _SQUARE and other.run == share.vector > 1:
+                    # A warp then loads whole lines, which matters more than storing them.
+                    share.digits, other.digits = (warps(4, 2), lanes(4, 8)), (warps(2), lanes(8))
                 return True
         return False
 
@@ -246,6 +257,9 @@ class _Spreader:
                 share.registers = min(
                     left, self._room(axis, min(most, _MOST_HELD * (1 + self._is_product()))), _SHORT
                 )
+                if axis in self.spreadable and self._is_peeled(axis):
+                    share.registers = min(share.registers, _SHORT // 2)
+                    self.draft.peeled.add(axis)
         for axis in self.ranked:
             share = self.shares[axis]
             while (
@@ -257,6 +271,31 @@ class _Spreader:
                     break
                 share.registers *= 2
 
+    def _is_peeled(self, axis: str) -> bool:
+        """A row of unknown length is read in every pass, and short tiles leave most of it without masks."""
+        known = self.outline.extents[axis].is_constant
+        return not known and len(self.inner) == 1 and self._passes_again() and not self.outline.loops
+
+    def _stream(self) -> None:
+        """Where the results fit the L2 cache, but not beside the inputs, let what is read once go first."""
+        outline, draft, room = self.outline, self.draft, self.target.l2_bytes
+        written = sum(self._weight(each) for each in outline.accesses if isinstance(each.op, kernel.StoreOp))
+        if (
+            2 * written > room
+            or 4 * sum(map(self._weight, outline.accesses)) < 3 * room
+            or self._passes_again()
+        ):
+            return
+        shared = {axis for axis in self.rows if self._left(axis) > 1}
+        for access in outline.accesses:
+            buffer = access.op.buffer
+            along = next((draft.tiles.get(a, ()) for a in sorted(access.axes) if access.stride(a) == 1), ())
+            run = layout_size(along, Level.LANE) * layout_size(along, Level.VECTOR) * access.dtype.itemsize
+            once = buffer.has_one_use() and shared <= access.axes and not access.op.using
+            whole = outline.extent(access.axes) == buffer_of(buffer).size
+            if once and whole and run >= _LINE and buffer_of(buffer).access == "in":
+                draft.others.append(Action.of("stream", outline.name(buffer)))
+
     def _is_product(self) -> bool:
         return any(isinstance(op, kernel.ContractOp) for op in self.outline.reductions)
 
@@ -266,7 +305,7 @@ class _Spreader:
     def _write(self) -> None:
         draft = self.draft
         for axis, share in self.shares.items():
-            spread = threads(share.threads, share.stride)
+            spread = share.digits or threads(share.threads, share.stride)
             draft.tiles[axis] = layout(
                 registers(share.registers), *spread, registers(share.run), vector(share.vector)
             )
