@@ -1,6 +1,7 @@
 """Hand-written schedules give the same results, and illegal ones are refused with their cause."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -126,4 +127,33 @@ def test_packed_weights_are_read_by_vectors_where_they_lie():
     scheduled = graph.clone()
     run_passes(scheduled, passes_to(scheduled, tk.default_pipeline("x86-64-v3"), "kernel"))
     assert "stage(" not in print_module(scheduled)
+    check(scheduled, a, b, against=graph)
+
+
+@pytest.mark.parametrize("stored", [np.asarray, partial(tk.quantize, format="int4/g32")], ids=["f32", "int4"])
+def test_one_kernel_of_three_runs_for_each_number_of_rows(stored):
+    """A second run of the update in place would add the product twice."""
+
+    def add_product(total, x, w):
+        total += x @ w
+
+    w = stored(normal(512, 520))
+    function = tk.jit(add_product, dynamic={"total": {0: "n"}, "x": {0: "n"}})
+    for rows in (3, 0, 1, 2, 8, 9, 30):
+        x, total = normal(rows, 512), np.ones((rows, 520), np.float32)
+        function(total, x, w)
+        exact = w if isinstance(w, np.ndarray) else w.dequantize()
+        np.testing.assert_allclose(total, 1 + x.astype(np.float64) @ exact, atol=2e-4)
+    assert sum(kernel.name.endswith(("_one", "_few")) for kernel in function.lower(total, x, w).kernels) == 2
+
+
+@pytest.mark.parametrize("target", ["x86-64", "x86-64-v3", "x86-64-v4"])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "turned"), [(7, 301, 263, 0), (29, 301, 263, 0), (150, 700, 197, 1)]
+)
+def test_products_in_streams_strips_and_squares(target, rows, depth, columns, turned):
+    a, b = normal(*(depth, 2 * rows) if turned else (rows, depth)), normal(depth, columns, seed=1)
+    graph = tk.jit(lambda a, b: (a.T if turned else a) @ b).lower(a, b).module
+    scheduled = graph.clone()
+    run_passes(scheduled, passes_to(scheduled, tk.default_pipeline(target), "kernel"))
     check(scheduled, a, b, against=graph)

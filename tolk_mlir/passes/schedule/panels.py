@@ -50,6 +50,12 @@ def _panel(outline: Outline, op: kernel.ContractOp, side: int) -> Panel | None:
     return Panel(op, op.operands[side], load, tuple(columns), str(axis), tuple(within), op.named.axes - axes)
 
 
+def is_packed(outline: Outline, op: kernel.ContractOp, factor: SSAValue) -> bool:
+    """Whether each step of the sum reads a short row of the factor, just after the one before."""
+    strides = (load.stride(axis) for load in outline.loads_under(factor) for axis in op.axes.data)
+    return any(stride is not None and 1 < stride <= WIDEST_PANEL for stride in strides)
+
+
 def panel_of(outline: Outline, op: kernel.ContractOp) -> Panel | None:
     return _panel(outline, op, 1) or _panel(outline, op, 0)
 
@@ -70,7 +76,7 @@ def panels_of(outline: Outline) -> list[Panel]:
     if len({(panel.columns, panel.rows) for panel in found}) != 1:
         return []
     rows, kept = found[0].rows, outline.reductions[-1].named.axes
-    few = outline.extent(rows).is_constant and 0 < outline.size(rows) <= FEW_ROWS
+    few = 0 < outline.size(rows) <= (FEW_ROWS if outline.extent(rows).is_constant else 1)
     return (
         found
         if few and set(outline.effects.values()) == {kept} and kept >= {*rows, *found[0].columns}

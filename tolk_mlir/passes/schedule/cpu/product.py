@@ -7,15 +7,15 @@ into blocks only when a panel of its whole length would not fit, or be too narro
 from __future__ import annotations
 
 import math
-from functools import cached_property, partial
-from itertools import product
+from typing import NamedTuple
 
 from tolk_mlir.algebra.actions import Action
-from tolk_mlir.algebra.index import estimate, variables_of
+from tolk_mlir.algebra.index import estimate
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import named_of
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
 from tolk_mlir.passes.schedule.cpu.decoding import follow_storage
+from tolk_mlir.passes.schedule.cpu.product_tasks import ProductTasks
 from tolk_mlir.passes.schedule.cpu.register_tile import (
     MOST_ROWS_IN_TASK,
     NARROWEST_PANEL,
@@ -36,20 +36,24 @@ from tolk_mlir.targets.description import CACHE_LINE
 WIDEST_PANEL = 4096
 FEW_ROWS = 24
 """Up to here a factor is read too few times to repay packing it."""
-STREAMED_DEPTH = 8
+STREAMED_ROWS, STREAMED_DEPTH = 12, 8
+STRIP_ROWS, STRIP_DEPTH = 48, 32
+WIDE_PANEL, SQUARE_DEPTH = 192, 128
 MOST_STEPS = 9
-SYMBOLIC_ROWS = 4
-WIDE_PANEL = 192
-SQUARE_DEPTH = 128
 LIGHT_EPILOGUE = 8
 LONG_SUM = 256
 """From here, turning a ragged tile in registers as it is stored costs less than a trip through scratch."""
-TASKS_PER_CORE = 6
-NEW_RUN = 64
-"""The multiplications of vectors that are lost where a row of the result starts in a new place."""
 ROWS_IN_SCRATCH = 48
 """Rows whose results, or copies, wait in scratch at once, when taking fewer does not mean packing again."""
 ROWS_THAT_WAIT = 384
+
+
+class _Cut(NamedTuple):
+    width: int
+    """The most columns in a panel."""
+    is_widest: bool = False
+    """Whether panels come from memory, and so should be no narrower than they must."""
+    rows: int | None = None
 
 
 def plan_product(draft: CpuDraft, op: kernel.ContractOp) -> None:
@@ -67,9 +71,6 @@ class _Product:
         rows = self.outline.in_order(op.named.axes - named_of(tile.panel).axes)
         self.rows = sorted(rows, key=lambda axis: axis == tile.row)
         self.height = self.outline.size(self.rows)
-        """A symbolic count is planned as one task's worth, so that fewer rows are shared out well too."""
-        if not self.outline.extent(self.rows).is_constant:
-            self.height = min(self.height, MOST_ROWS_IN_TASK)
         self.budget = draft.target.l2_bytes // 2 // op.named.dtype.itemsize
         """The elements of a panel."""
         self._steps = 1
@@ -79,29 +80,31 @@ class _Product:
         column, inner = tile.column, self.summed[-1]
         draft.tiles |= {column: draft.vectors(column, self.lanes, tile.vectors), tile.row: digits(tile.rows)}
         dense = all(load.stride(column) in (0, 1) for load in outline.loads_under(tile.panel))
-        few_rows = outline.size(self.rows) <= FEW_ROWS
         draft.order = [*self.summed, *self.rows, column] if dense else [*self.rows, column, *self.summed]
+        stored = panel_of(outline, self.op)
+        stored = stored if stored and stored.columns[0] == column else None
         packed = is_as_good_as_packed(draft, self.op, tile.panel, column, draft.tile(column))
-        if not dense or not (few_rows or packed or not draft.may_stage(tile.panel)):
+        wide = dense and not (stored or packed) and outline.size([*self.summed, column]) > self.budget
+        streams = wide and self.height <= STREAMED_ROWS
+        strips = wide and not streams and self.height <= STRIP_ROWS and draft.may_stage(tile.panel)
+        if strips or not dense or not (self.height <= FEW_ROWS or packed or not draft.may_stage(tile.panel)):
             draft.stage_copy(tile.panel, column)
         if rows_need_copying(draft, self.op, tile.broadcast):
             draft.stage_copy(tile.broadcast, whole_lines=True)
 
-        stored = panel_of(outline, self.op)
-        stored = stored if stored and stored.columns[0] == column else None
-        streams = dense and few_rows and not stored and outline.size([*self.summed, column]) > self.budget
-        squares = not (stored or few_rows) and self._suits_squares()
-        width = self._stream_panel() if streams else self._cut_squares() if squares else self._cut_sum()
+        if streams or strips:
+            cut = self._stream_panel() if streams else self._cut_strips()
+        else:
+            cut = self._cut_squares() if not stored and self._suits_squares() else self._cut_sum()
         if inner in draft.blocks or not self._has_light_epilogue():
             self._stage_result()
         if streams or self._window() > 1:
             self._unroll(STREAMED_DEPTH if streams else self._window())
-        in_scratch = not draft.staged.keys().isdisjoint((self.op.result, tile.broadcast))
-        most_rows = ROWS_IN_SCRATCH if in_scratch and inner not in draft.blocks else MOST_ROWS_IN_TASK
-        self._share_out(width, math.isqrt(self.budget // 2) if squares else most_rows, streams)
+        tasks = ProductTasks(draft, self.op, tile, self.rows)
+        tasks.share_out(self._widths(cut, outline.size(tasks.batch)), cut.rows or self._most_rows())
         if stored:
             follow_storage(draft, stored)
-        elif not streams and tile.broadcast not in draft.staged:
+        elif strips or not (streams or tile.broadcast in draft.staged):
             self._overlap()
 
     def _overlap(self) -> None:
@@ -111,7 +114,7 @@ class _Product:
         blocks = dict.fromkeys(draft.parallel, 1) | draft.blocks
         along = next((axis for axis in cut if blocks.get(axis, math.inf) < draft.size(axis)), None)
         far = any(footprint(load) > draft.target.l2_bytes for load in self.outline.loads_under(tile.panel))
-        if far and self.outline.size(self.rows) <= ROWS_THAT_WAIT and along:
+        if far and self.height <= ROWS_THAT_WAIT and along:
             draft.others.append(Action.of("overlap", self.outline.name(tile.panel), along))
             # Working out the address must be little beside the multiplications, yet each line needs a step.
             steps = 4 if self.height >= 16 * tile.rows else 2
@@ -128,12 +131,13 @@ class _Product:
 
     def _window(self) -> int:
         """The steps that a window's offsets take to repeat, so that so many need only one division."""
-        inner, load = self.summed[-1], plain_load(self.draft, self.tile.broadcast)
-        calls = [call for call in load.op.offset.data.calls() if inner in variables_of(call)] if load else []
+        inner, factors = self.summed[-1], (self.tile.broadcast, self.tile.panel)
+        loads = [plain_load(self.draft, factor) for factor in factors if factor not in self.draft.staged]
+        calls = [call for load in loads if load for call in load.op.offset.data.calls()]
         periods = [estimate(call.args[1]) for call in calls if call.args[0].atom == inner]
         return max((period for period in periods if 0 < period <= MOST_STEPS), default=1)
 
-    def _stream_panel(self) -> int:
+    def _stream_panel(self) -> _Cut:
         """A panel that comes straight from memory is read fastest a few long rows at a time."""
         draft, tile, target = self.draft, self.tile, self.draft.target
         draft.blocks[self.summed[-1]] = STREAMED_DEPTH
@@ -147,28 +151,36 @@ class _Product:
             draft.tiles[tile.column] = draft.vectors(tile.column, self.lanes, vectors)
             draft.tiles[tile.row] = digits(-(-rows // turns))
             draft.order = [*self.summed, tile.column, *self.rows]
-        return self.budget // 4 // self.outline.size(self.rows)
+        return _Cut(self.budget // 4 // max(self.height, 1), is_widest=True)
+
+    def _cut_strips(self) -> _Cut:
+        """With more rows than a stream serves, each of a few long rows of the panel is copied first."""
+        draft = self.draft
+        draft.blocks[self.summed[-1]] = draft.even_block(self.summed[-1], STRIP_DEPTH)
+        draft.order = [*self.summed, self.tile.column, *self.rows]
+        return _Cut(self.budget // 4 // STRIP_DEPTH, is_widest=True)
 
     def _suits_squares(self) -> bool:
         """Whether the rows are copied for each panel, and a whole sum leaves that too narrow to repay it."""
         width = min(self.draft.size(self.tile.column), WIDE_PANEL)
         too_long = 2 * width * self.outline.size(self.summed) > 3 * self.budget
-        return self.tile.broadcast in self.draft.staged and too_long and len(self.summed) == 1
+        copied = self.tile.broadcast in self.draft.staged and self.height > FEW_ROWS
+        return copied and too_long and len(self.summed) == 1
 
-    def _cut_squares(self) -> int:
+    def _cut_squares(self) -> _Cut:
         """A task keeps a square of the result, and copies both factors a short block at a time."""
         self.draft.blocks[self.summed[-1]] = self.draft.even_block(self.summed[-1], SQUARE_DEPTH)
-        return math.isqrt(self.budget)
+        return _Cut(math.isqrt(self.budget), rows=math.isqrt(self.budget // 2))
 
-    def _cut_sum(self) -> int:
-        """Block the sum if it is too long for one panel. Returns the panel's width."""
+    def _cut_sum(self) -> _Cut:
+        """Block the sum if it is too long for one panel."""
         inner, outer = self.summed[-1], max(self.outline.size(self.summed[:-1]), 1)
         narrowest = min(NARROWEST_PANEL, self.draft.size(self.tile.column))
         deepest, length = self.budget // narrowest // outer, self.draft.size(inner)
         if length > 1.25 * deepest or not self.outline.extents[inner].is_constant:
             length = self.draft.blocks[inner] = self.draft.even_block(inner, deepest // 2)
         room = self.budget * 3 // 2 if self.tile.broadcast in self.draft.staged else self.budget // 2
-        return min(max(room // (outer * length), NARROWEST_PANEL), WIDEST_PANEL)
+        return _Cut(min(max(room // (outer * length), NARROWEST_PANEL), WIDEST_PANEL))
 
     def _has_light_epilogue(self) -> bool:
         """Whether it is short and dense enough to be repeated for each accumulator."""
@@ -188,66 +200,24 @@ class _Product:
         vectors = 1 if across or draft.tile(column) // self.lanes % 2 else 2
         draft.tiles = across | {column: draft.vectors(column, self.lanes, vectors)}
 
-    def _share_out(self, widest: int, most_rows: int, streams: bool) -> None:
-        """A task is a panel and a band of its rows."""
-        draft, outline, column = self.draft, self.outline, self.tile.column
-        batch = [axis for axis in outline.in_order(self.op.named.axes) if axis not in (*self.rows, column)]
-        granule, height = draft.granule(column), self.height
-        widths = sorted(
-            {draft.even_block(column, width) for width in range(granule, widest + granule, granule)}
-        )
-        if streams:
-            widths = [draft.even_block(column, min(widest, -(-draft.size(column) // draft.target.cores)))]
-        even = range(1, max(min(height // FEW_ROWS, TASKS_PER_CORE * draft.target.cores), 1) + 1)
-        # A band must fit its scratch, but the only one may go through in parts if they share one panel.
-        repacks = self.summed[-1] in draft.blocks
-        cuts = [
-            count
-            for count in (*even, -(-height // most_rows))
-            if (count == 1 and not repacks) or count * most_rows >= height
-        ]
-        width, bands = min(product(widths, cuts), key=partial(self._duration, max(outline.size(batch), 1)))
-        draft.blocks[column], draft.parallel = width, [*batch, column]
-        height = min(-(-height // bands), most_rows)
-        for place, axis in reversed(list(enumerate(self.rows))):
-            if draft.size(axis) > height or not outline.extents[axis].is_constant:
-                draft.blocks |= {**dict.fromkeys(self.rows[:place], 1), axis: draft.even_block(axis, height)}
-                if place and not outline.extents[axis].is_constant and most_rows == MOST_ROWS_IN_TASK:
-                    # One symbolic run of rows, such as an image's width, may well be too short to repay a
-                    # panel.
-                    draft.blocks[self.rows[place - 1]] = SYMBOLIC_ROWS
-                # Neighbouring tasks share the larger factor.
-                larger = outline.size(named_of(self.tile.broadcast).axes) > outline.size(
-                    named_of(self.tile.panel).axes
-                )
-                at = 0 if larger else len(draft.parallel)
-                draft.parallel[at:at] = self.rows[: place + 1] if bands > 1 else []
-                return
-            height //= draft.size(axis)
+    def _most_rows(self) -> int:
+        """In a task, or in the part of one that waits in scratch."""
+        draft = self.draft
+        if self.summed[-1] in draft.blocks or draft.staged.keys().isdisjoint(
+            (self.op.result, self.tile.broadcast)
+        ):
+            return MOST_ROWS_IN_TASK
+        depth = self.outline.size(self.summed) if self.tile.broadcast in draft.staged else 0
+        return max(min(ROWS_IN_SCRATCH, self.budget // max(depth, 1)), 1)
 
-    @cached_property
-    def _overheads(self) -> tuple[float, float]:
-        """What fetching a panel costs a task, in rows; and what fetching its rows does, in columns."""
-        draft, outline, tile = self.draft, self.outline, self.tile
-        panel = sum(
-            draft.access_cost(load, tile.column, self.lanes) for load in outline.loads_under(tile.panel)
-        )
-        far = any(
-            2 * footprint(load) > draft.target.last_cache_bytes
-            for load in outline.loads_under(tile.broadcast)
-        )
-        rows = 2 if tile.broadcast in draft.staged else 0.5 if far else 0.1
-        rows += NEW_RUN / max(outline.size(self.summed), 1)
-        return 6 + 2 * panel if tile.panel in draft.staged else 2, rows * self.lanes
-
-    def _duration(self, batches: int, cut: tuple[int, int]) -> float:
-        """Of all the tasks, in multiplications for each step of the sum. `cut` is the width and the bands."""
-        (width, bands), (packing, reading), cores = cut, self._overheads, self.draft.target.cores
-        columns, height = self.draft.size(self.tile.column), self.height / bands + packing
-        task = height * (min(width, columns) + reading)
-        share = batches * bands * height * (columns + -(-columns // width) * reading) / cores
-        # In whole turns, if the cores are equally fast; and otherwise the last ends half a task late.
-        return math.ceil(share / task - 1e-9) * task + share + task * (cores - 1) / cores
+    def _widths(self, cut: _Cut, batches: int) -> list[int]:
+        """Those that a panel may have."""
+        draft, column = self.draft, self.tile.column
+        if cut.is_widest:
+            panels = -(-draft.target.cores // max(batches, 1))
+            return [draft.even_block(column, min(cut.width, -(-draft.size(column) // panels)))]
+        step = draft.granule(column)
+        return sorted({draft.even_block(column, width) for width in range(step, cut.width + step, step)})
 
 
 def _plan_dots(draft: CpuDraft, op: kernel.ContractOp, cost_to_beat: float) -> bool:

@@ -125,11 +125,19 @@ def _candidates(draft: CpuDraft, op: kernel.ContractOp) -> Iterator[RegisterTile
                 moving += MOVE * panels * outline.size(named_of(broadcast).axes) / lanes
             for row in reversed(outline.in_order(rows)):
                 steps = points / draft.size(row) / draft.size(column)
-                steps *= 1 if copied else _waiting(draft, op, broadcast, row)
+                waiting = 1 if copied else _waiting(draft, op, broadcast, row)
+                steps *= waiting
+                # Nor does the prefetcher follow such leaps, the first time through.
+                leaping = 3 * MOVE * outline.size(named_of(broadcast).axes) / lanes * (waiting > 1)
                 for vectors in range(1, min(count, MOST_VECTORS) + 1):
                     most = min((draft.target.vector_registers - 1) // vectors - 1, MOST_ROWS, draft.size(row))
                     ragged = vectors < count and vectors * draft.target.vector_bytes % CACHE_LINE != 0
                     stores = MOVE * outline.size(op.named.axes) / lanes * ragged
                     for height in range(max(most - 3, 1), most + 1):
-                        cost = steps * step_cost(draft.size(row), count, height, vectors) + moving + stores
+                        cost = (
+                            steps * step_cost(draft.size(row), count, height, vectors)
+                            + moving
+                            + stores
+                            + leaping
+                        )
                         yield RegisterTile(cost, panel, broadcast, column, row, vectors, height)

@@ -82,6 +82,11 @@ def _interleave_rows(draft: CpuDraft, vectors: list[str]) -> None:
     summed = {axis for op in outline.reductions for axis in op.axes.data if axis in vectors}
     shares = any(rows[-1] not in load.axes and load.axes & summed for load in loads)
     scans = any(loop.results for loop in outline.loops) and not vectors
+    picks = [op for op in outline.ops if isinstance(op, kernel.PositionOp) and op.named.axes]
+    if picks and not vectors and not outline.loops and len(rows) > 1:
+        # One index, checked once, serves several rows.
+        shared = [axis for axis in rows if all(axis not in op.named.axes for op in picks)]
+        draft.tiles |= {axis: digits(min(4, draft.size(axis))) for axis in shared[-1:]}
     # Several streams keep more lines on their way from memory than one does.
     long_rows = draft.leaves_cache and outline.size(summed) >= TASK_POINTS
     waits = long_rows and sum(map(cost, outline.ops)) <= 2 and len(loads) == 1
