@@ -12,7 +12,7 @@ from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import named_of
 from tolk_mlir.passes.schedule.choose import SchedulePass
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
-from tolk_mlir.passes.schedule.cpu.product import TASKS_PER_CORE
+from tolk_mlir.passes.schedule.cpu.product_tasks import TASKS_PER_CORE
 from tolk_mlir.passes.schedule.cpu.vectors import vector_lanes
 from tolk_mlir.passes.schedule.draft import digits
 from tolk_mlir.passes.schedule.outline import Outline, cost

@@ -16,7 +16,7 @@ from tolk_mlir.passes.schedule.cpu.common import CpuDraft
 from tolk_mlir.passes.schedule.cpu.register_tile import MOST_ROWS_IN_TASK, RegisterTile, footprint
 
 LOWEST_BAND = 24
-BANDS_PER_CORE = 6
+TASKS_PER_CORE = 6
 NEW_RUN = 64
 """The multiplications of vectors that are lost where a row of the result starts in a new place."""
 SYMBOLIC_RUNS = 4
@@ -50,7 +50,7 @@ class ProductTasks:
         draft, height = self.draft, self.height
         # A band must fit its scratch, but the only one may go through in parts if they share one panel.
         in_parts = draft.blocks.keys().isdisjoint(self.op.axes.data)
-        even = range(1, max(min(height // LOWEST_BAND, BANDS_PER_CORE * draft.target.cores), 1) + 1)
+        even = range(1, max(min(height // LOWEST_BAND, TASKS_PER_CORE * draft.target.cores), 1) + 1)
         counts = [
             n for n in (*even, -(-height // most_rows)) if (n == 1 and in_parts) or n * most_rows >= height
         ]
