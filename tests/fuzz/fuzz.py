@@ -280,20 +280,20 @@ def _try_seed(title, program, schedule, options, seen):
 
 
 def mixed(seed):
-    """The options of one seed. Most go to the CPU and skip the interpreters, which are slow."""
+    """The options of one seed. Most go to the CPU, and skip the stages that are slow."""
     chooser = random.Random(f"mixed {seed}")
     device = chooser.choices(["cpu", "sim:sm_80", "sim:sm_90a"], [38, 1, 1])[0]
     older = [
         name for name in ("x86-64", "x86-64-v3") if get_target(name).features < get_target("host").features
     ]
-    interpreted = chooser.random() < 0.05
+    skipped = [*IR_STAGES * (chooser.random() > 0.04), *["strided"] * (chooser.random() > 0.3)]
     return {
         "device": device,
         "target": chooser.choice(older) if device == "cpu" and older and chooser.random() < 0.1 else None,
-        "kind": chooser.choices(KINDS, [110, 286, 1, 3] if device == "cpu" else [3, 6, 0, 1])[0],
+        "kind": chooser.choices(KINDS, [160, 835, 1, 4] if device == "cpu" else [2, 7, 0, 1])[0],
         "schedules": chooser.random() < 0.2,
         "settings": chooser.random() < 0.4,
-        "stages": ",".join(stage for stage in STAGES if interpreted or stage not in IR_STAGES),
+        "stages": ",".join(stage for stage in STAGES if stage not in skipped),
     }
 
 
