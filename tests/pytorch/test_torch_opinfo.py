@@ -1,7 +1,11 @@
 """A slice of PyTorch's OpInfo, with an entry for each kind of lowering. `opinfo.py` runs them all."""
 
+import math
+
 import pytest
+import torch
 from opinfo import run_entry
+from torch_support import check
 
 FORWARD = """
     div.trunc_rounding remainder pow clamp fmax sign where addbmm as_strided as_strided_scatter
@@ -19,3 +23,8 @@ WITH_GRADIENTS = """
 @pytest.mark.parametrize("name", [*FORWARD.split(), *WITH_GRADIENTS.split()])
 def test_entry(name):
     assert set(run_entry(name, 2, gradients=name in WITH_GRADIENTS.split())) == {("passed", "")}
+
+
+@pytest.mark.parametrize("shape", [(3, 0), (0, 5)], ids=["no coordinates", "no points"])
+def test_greatest_distances_with_nothing_to_compare(shape):
+    check(lambda x: (torch.cdist(x, x, math.inf), torch.pdist(x, math.inf)), torch.ones(shape))

@@ -20,7 +20,8 @@ Table = dict[Any, Callable[..., Any]]
 
 def _length(difference: torch.Tensor, p: float) -> Any:
     """Points with no coordinates are 0 apart, though they have no greatest coordinate."""
-    return torch.linalg.vector_norm(difference, p if difference.shape[-1] else 1, -1)
+    # For an empty tensor, PyTorch's decomposition of the inf norm refuses an axis counted from the end.
+    return torch.linalg.vector_norm(difference, p if difference.shape[-1] else 1, difference.ndim - 1)
 
 
 def _distances(x: torch.Tensor, y: torch.Tensor, p: float, mode: int | None = None) -> Any:
