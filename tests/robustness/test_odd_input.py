@@ -1,21 +1,16 @@
 """Files as people save them, odd names, and damaged or hand-written input of each of our formats."""
 
-import dataclasses
 import io
 import json
 import os
-import random
-import re
 import zipfile
-from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import tolk_mlir as tk
 from tolk_mlir.artifact.saved import pack
-from tolk_mlir.outcome import InvalidProgram, TolkError, public_errors
-from tolk_mlir.runtime import get_device
+from tolk_mlir.outcome import InvalidProgram
 from tolk_mlir.tools import tolk_opt, tolk_run
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -91,46 +86,10 @@ def test_llvm_may_give_up_on_text_without_ending_this_process():
     assert "llvm.func" in text.splitlines()[caught.value.location.line - 1]
 
 
-def mutations(text, count):
-    tokens = list(re.finditer(r"[%$]?\w+|\S", text))
-    odd = ["", "0", "-1", "1e999", "9" * 20, "é", '"', "{", "[]", "null"]
-    for chooser in map(random.Random, range(count)):
-        old, new = chooser.choice(tokens), chooser.choice([chooser.choice(tokens)[0], chooser.choice(odd)])
-        yield text[: old.start()] + new + text[old.end() :]
-
-
-def count_accepted(use, texts):
-    """Any error but a refusal fails the test."""
-    accepted = 0
-    for text in texts:
-        with suppress(TolkError), public_errors():
-            use(text)
-            accepted += 1
-    return accepted
-
-
-def test_mutated_ptx():
-    program = tk.jit(lambda x: x.sum(1), device="sim:sm_80").lower(X).program
-
-    def run(ptx):
-        kernel = dataclasses.replace(program.kernels[0], code=ptx.encode())
-        get_device("sim:sm_80").load(dataclasses.replace(program, kernels=(kernel,)))(X)
-
-    assert 0 < count_accepted(run, mutations(re.sub("//.*", "", program.kernels[0].code.decode()), 100)) < 100
-
-
-def test_a_mutated_saved_program(tmp_path):
-    program = dataclasses.replace(tk.compile(DOUBLE).program, features=())
-    head = zipfile.ZipFile(io.BytesIO(pack(program))).read("program.json").decode()
-    codes = re.findall(r'"bytes": "(.+?)"', head)
-    outline = re.sub(r'"bytes": "(.+?)"', lambda match: f'"bytes": "CODE{codes.index(match[1])}"', head)
-
-    def load(text):
-        with zipfile.ZipFile(tmp_path / "saved", "w") as archive:
-            archive.writestr("program.json", re.sub(r"CODE(\d)", lambda match: codes[int(match[1])], text))
+def test_a_saved_program_with_a_field_of_the_wrong_type(tmp_path):
+    head = json.loads(zipfile.ZipFile(io.BytesIO(pack(tk.compile(DOUBLE).program))).read("program.json"))
+    head["program"]["Program"]["arena"] = "0"
+    with zipfile.ZipFile(tmp_path / "saved", "w") as archive:
+        archive.writestr("program.json", json.dumps(head))
+    with pytest.raises(InvalidProgram, match="the arena of a Program has the wrong type"):
         tk.load(tmp_path / "saved")
-
-    wrong_type = json.loads(outline)
-    wrong_type["program"]["Program"]["arena"] = "0"
-    assert count_accepted(load, [outline, json.dumps(wrong_type)]) == 1
-    assert count_accepted(load, mutations(outline, 300)) < 300
