@@ -238,6 +238,27 @@ def test_freezing_folds_and_packs_once():
     assert packed() is None
 
 
+@pytest.mark.parametrize(("dtype", "columns"), [(torch.bfloat16, 200), (torch.float16, 7)])
+def test_freezing_lays_out_a_16_bit_weight_for_one_row_and_changes_no_value(dtype, columns):
+    model = nn.Linear(50, columns, bias=False, dtype=dtype).requires_grad_(False)
+    fast = compiled(model, freeze=True)
+    with record() as runs:
+        for place in (0, 49):
+            assert torch.equal(fast(torch.eye(50, dtype=dtype)[None, place])[0], model.weight[:, place])
+            model.weight.mul_(3)
+    assert runs[0].arguments[-1].shape[1:] == (50, 16)
+
+
+def test_an_argument_that_is_written_may_be_another_tensor_at_each_call():
+    def step(total):
+        total.add_(1)
+
+    fast, totals = compiled(step), torch.zeros(2, 8)
+    for row in (0, 1, 1, 0, 1):
+        fast(totals[row])
+    assert totals.tolist() == [[2] * 8, [3] * 8]
+
+
 def test_gradients_of_a_convolutional_network():
     model = nn.Sequential(
         small_network()[:-2], nn.ConvTranspose2d(128, 4, 3, 2, 1, 1), nn.AdaptiveAvgPool2d(3)

@@ -21,12 +21,13 @@ from tolk_mlir.dialects.attributes import Tensor
 from tolk_mlir.dialects.syntax import SyntaxOp
 from tolk_mlir.dialects.tolk.reductions import label_extents
 from tolk_mlir.driver import Lowered
-from tolk_mlir.ops.encoding import Stored, encode
+from tolk_mlir.ops.encoding import PANEL_WIDTHS, Stored, encode
 from tolk_mlir.ops.graph import Graph, identifier
 from tolk_mlir.ops.movement import moveaxis, permute
 from tolk_mlir.ops.quantized import stored_matmul
 from tolk_mlir.ops.values import Value, argument, emit, finish
 from tolk_mlir.passes.graph.editor import Editor, functions_of, operator_of
+from tolk_mlir.targets.description import CACHE_LINE
 
 
 class Encoded(NamedTuple):
@@ -78,14 +79,18 @@ def _made_from(value: SSAValue) -> tuple[SSAValue, tuple[Operation, ...]]:
     return value, chain
 
 
-def _encoder(weight: SSAValue, chain: Sequence[Any], summed: int, form: Format) -> tuple[ModuleOp, Stored]:
+def _encoder(
+    weight: SSAValue, chain: Sequence[Any], summed: int, form: Format, on_cpu: bool
+) -> tuple[ModuleOp, Stored]:
     with Graph("encode") as graph, graph.composite():
         matrix = argument("weight", *tolk.tensor_of(weight))
         for op in chain:
             matrix = emit(
                 type(op), [matrix], *op.tensor, **{name: each.data for name, each in op.properties.items()}
             )
-        stored = encode(moveaxis(matrix, summed, 0), form)
+        # With a cache line to a row, a CPU has the registers to read several panels at once.
+        widest = CACHE_LINE // 2 if on_cpu and form.element in ("bf16", "f16") else PANEL_WIDTHS[0]
+        stored = encode(moveaxis(matrix, summed, 0), form, widest)
         return finish(stored.codes, *stored.scales), stored
 
 
@@ -118,7 +123,9 @@ def _own_format(op: tolk.ContractOp, side: int) -> Format | None:
     return FORMATS[dtype.value] if few and unchanged and dtype in (DType.BF16, DType.F16) else None
 
 
-def quantize_weights(module: ModuleOp, weights: Collection[int], wanted: Format | None) -> Encoded:
+def quantize_weights(
+    module: ModuleOp, weights: Collection[int], wanted: Format | None, on_cpu: bool
+) -> Encoded:
     """Changes `module`. `weights` are the places of the arguments that may be encoded.
 
     With no format `wanted`, no value changes.
@@ -144,7 +151,7 @@ def quantize_weights(module: ModuleOp, weights: Collection[int], wanted: Format 
             *((each.name, *each.properties.values(), *each.result_types) for each in chain),
         )
         if key not in known:
-            encoder, stored = _encoder(weight, chain, own.index(summed), form)
+            encoder, stored = _encoder(weight, chain, own.index(summed), form, on_cpu)
             programs.append((encoder, sources.setdefault(weight, len(sources))))
             codes, *scales = (
                 Value(

@@ -43,9 +43,10 @@ class Stored(NamedTuple):
     """For `fp8/token`, which is stored as it is shaped, `depth` is the last axis and `columns` is 1."""
 
 
-def panel_width(columns: int) -> int:
+def panel_width(columns: int, widest: int = PANEL_WIDTHS[0]) -> int:
     """The widest that leaves no panel ragged, or that wastes little."""
-    return next((w for w in PANEL_WIDTHS if -columns % w == 0 or columns >= 16 * w), PANEL_WIDTHS[-1])
+    widths = (width for width in PANEL_WIDTHS if width <= widest)
+    return next((w for w in widths if -columns % w == 0 or columns >= 16 * w), PANEL_WIDTHS[-1])
 
 
 def padded(x: Value, axis: int, multiple: int) -> Value:
@@ -143,14 +144,14 @@ def pack(codes: Value) -> Value:
     return reduce("or", apply("shl", nibbles, places), -2)
 
 
-def encode(matrix: Value, form: Format) -> Stored:
+def encode(matrix: Value, form: Format, widest: int = PANEL_WIDTHS[0]) -> Stored:
     """Each element becomes the nearest that its scale allows. NaN or infinity spoils all that share one."""
     if form.extent == "token":
         x = lift(matrix, DType.F32)
         scale = _scale_for(x, [-1], 448.0, 16)
         return Stored(form, materialize(lift(x / scale, DType.E4M3)), (scale,), int(x.shape[-1]), 1)
     *batch, depth, columns = matrix.shape
-    width = panel_width(int(columns))
+    width = panel_width(int(columns), widest)
     x = padded(padded(matrix, -1, width), -2, form.group if form.is_grouped else 1)
     rows, panels = x.shape[-2], x.shape[-1] // width
     x = moveaxis(reshape(x, (*batch, rows, panels, width)), -2, -3)

@@ -143,7 +143,7 @@ class _Variant:
         form: Format | None,
         device: str,
     ) -> None:
-        encoded = quantize_weights(module, _places(fixed, layouts), form)
+        encoded = quantize_weights(module, _places(fixed, layouts), form, on_cpu=self.gpu is None)
         if programs := [(compile_module(each, device), at) for each, at in encoded.programs]:
             self._fold(partial(run_encoders, programs), layouts, encoded.sources, encoded.dropped)
 
@@ -198,7 +198,8 @@ def _places(weights: Sequence[Node], layouts: dict[Node, Layout]) -> list[int]:
 
 
 def _is_static(node: Node) -> bool:
-    return all(type(extent) is int for extent in nodes.example_of(node).shape)
+    example = nodes.example_of(node)
+    return all(type(size) is int for size in (*example.shape, *example.stride()))
 
 
 class _Borrower:

@@ -11,9 +11,9 @@ from tolk_mlir.dialects import kernel
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
 from tolk_mlir.passes.schedule.draft import digits, round_up
 from tolk_mlir.passes.schedule.panels import Panel, panels_of
+from tolk_mlir.targets.description import CACHE_LINE
 
 PREFETCH_BYTES = 4096
-MANY_PANELS = 8
 STEP_BYTES = 256
 """Of a panel, in one pass through the innermost loop."""
 
@@ -37,10 +37,11 @@ def plan_few_rows(draft: CpuDraft) -> bool:
         draft.tiles[axis] = digits(min(max(vectors, 1), draft.size(axis)))
     stored = outline.reductions[-1].named.axes
     draft.parallel = outline.in_order(stored - {*rows, *first.columns})
-    # With next to nothing to decode, two streams from memory go faster than one.
+    # With next to nothing to decode, several streams from memory go faster than one.
     waits = height == 1 and first.load.dtype.itemsize == 2
-    if waits and len(panels) == 1 and draft.parallel and draft.size(draft.parallel[-1]) >= MANY_PANELS:
-        draft.tiles[draft.parallel[-1]] = digits(2)
+    streams = 3 if outline.size(first.columns) * first.load.dtype.itemsize <= CACHE_LINE else 2 // len(panels)
+    if waits and draft.parallel and draft.size(draft.parallel[-1]) >= 2 * streams:
+        draft.tiles[draft.parallel[-1]] = digits(streams)
     for panel in panels:
         _plan_sum(draft, panel, PREFETCH_BYTES // 4 if waits else PREFETCH_BYTES)
     return True
