@@ -43,6 +43,13 @@ def run(runner, rows, folder, budget):
     return found
 
 
+def better(first, later):
+    """A failure stands. So does the first round's compile, as only that one is cold."""
+    if "error" in first or "error" in later:
+        return first if "error" in first else later
+    return first | {"seconds": min(first["seconds"], later["seconds"])}
+
+
 def _cell(figures, field, scale):
     if field not in figures:
         return "failed" if figures else ""
@@ -98,6 +105,7 @@ def parse_arguments():
     add("--rows", type=re.compile, metavar="PATTERN", help="only the rows whose names have a match")
     add("--runners", nargs="+", choices=RUNNERS, help="the default is all, or with --reuse only tolk")
     add("--seconds", type=float, default=0.2, help="how long each row is timed for (default: %(default)s)")
+    add("--rounds", type=int, default=1, help="turns for each runner, of which a row's least median counts")
     add("--save", type=Path, metavar="FILE", help="add this run's figures to a JSON file")
     add(
         "--reuse",
@@ -125,9 +133,12 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for row in rows:
             store(folder, row)
-        for runner in runners:
+        for runner in runners * options.rounds:
             print(f"timing {runner}", file=sys.stderr)
-            measured[runner] = run(runner, rows, folder, options.seconds)
+            found = run(runner, rows, folder, options.seconds)
+            measured[runner] = {
+                name: better(each, found[name]) for name, each in measured.get(runner, found).items()
+            }
     earlier = json.loads(options.reuse.read_text()) if options.reuse else {}
     reused = {
         runner: {name: {**each, "reused": True} for name, each in found.items()}

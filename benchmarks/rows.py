@@ -1,7 +1,7 @@
 """The rows of the benchmarks: plain NumPy functions, with the shapes that they are timed at.
 
 We run each under `tk.jit`, NumPy runs it as it is, and in float64 it is the reference. `with_torch` and
-`with_jax` hold the peers' idiomatic forms, under the same names. No heuristic was tuned on an `untuned` row.
+`with_jax` hold the peers' idiomatic forms, under the same names. No heuristic has a case for any row.
 """
 
 import math
