@@ -4,8 +4,8 @@
 
 Each runner has a process of its own and empty caches, and its result is checked against eager PyTorch's.
 The first call is given in seconds: whole; from when Dynamo has captured the graph; and from when AOTAutograd
-has made an ATen graph of that. Those two take in the packing of weights. `training` is a small GPT-2's loss
-and gradients.
+has made an ATen graph of that. All three take in the back end's imports and the packing of weights.
+`training` is a small GPT-2's loss and gradients.
 
 `--profile` adds the slowest kernels of our runners. The ONNX runners take the published ONNX MiniLM, whose
 sizes are symbolic, and `torch.onnx`'s export of the others; their first call includes reading the file, and
@@ -115,9 +115,10 @@ def measure(model_name, runner, seconds, profile):
         return training_step(runnable, model, inputs) if model.training else runnable(**inputs)[0]
 
     expected = call(model)
-    compiled = RUNNERS[runner](with_onnx.file_of(model_name, model, inputs) if "onnx" in runner else model)
+    source = with_onnx.file_of(model_name, model, inputs) if "onnx" in runner else model
     with tracing_times() as tracing:
         start = time.perf_counter()
+        compiled = RUNNERS[runner](source)
         call(compiled)
         first = time.perf_counter() - start
     each, result = median_seconds(partial(call, compiled), seconds)
