@@ -89,3 +89,13 @@ def test_an_index_is_checked_even_where_its_value_does_not_matter(source, device
 def test_a_sum_of_one_term_starts_from_zero(source):
     function, x = eval(f"lambda x: {source}", {"np": np}), np.full((3, 1), -0.0, np.float32)
     assert np.array_equal(np.signbit(tk.jit(function)(x)), np.signbit(function(x)))
+
+
+@pytest.mark.parametrize(
+    "source", ["x.T.reshape(-1)[::-1]", "x[:, 1:].reshape(-1)[::-1]", "x.T.ravel()[::-1].cumsum()"]
+)
+def test_a_flattened_view_of_symbolic_size_is_flipped(source, device):
+    function = eval(f"lambda x: {source}")
+    flipped = tk.jit(function, device=device, dynamic={"x": {0: "m", 1: "n"}})
+    for x in (np.arange(15).reshape(3, 5), np.arange(38).reshape(19, 2)):
+        assert np.array_equal(flipped(x), function(x))

@@ -179,8 +179,14 @@ class Group:
                 if numerator.offset % int(divisor) and int(stride) > 0:
                     continue
             else:
+                # A flip makes a stride negative, which an extent must never be.
+                stride = -stride if self.ranges.nonnegative(-stride) else stride
                 inner, rest = divisor.divide_terms(stride)
-                if rest != 0 or self.axes_in([inner]):
+                if (
+                    rest != 0
+                    or self.axes_in([inner])
+                    or not any(map(self.ranges.nonnegative, (stride, inner)))
+                ):
                     continue
             outer, rest = self.ranges.extents[axis].divide_terms(inner)
             if rest == 0 and outer != 1 and inner != 1:
