@@ -43,7 +43,7 @@ IR_STAGES = ("import", "graph", "kernel", "tile")
 STAGES = ("numpy", *IR_STAGES, "device", "strided", "fenced before", "fenced after")
 """NumPy itself comes first: if it is refused, the tracer has built the wrong graph."""
 
-KINDS = ("any", "short", "large", "products")
+KINDS = ("any", "short", "views", "large", "products")
 REFUSALS = (IllegalSchedule, ResourceExceeded, Unsupported)
 SETTINGS = {
     "SPLIT_REDUCEOP": [False],
@@ -282,7 +282,7 @@ def _try_seed(title, program, schedule, options, seen):
 def mixed(seed):
     """The options of one seed. Most go to the CPU, and skip the stages that are slow."""
     chooser = random.Random(f"mixed {seed}")
-    device = chooser.choices(["cpu", "sim:sm_80", "sim:sm_90a"], [38, 1, 1])[0]
+    device = chooser.choices(["cpu", "sim:sm_80", "sim:sm_90a"], [64, 1, 1])[0]
     older = [
         name for name in ("x86-64", "x86-64-v3") if get_target(name).features < get_target("host").features
     ]
@@ -290,7 +290,7 @@ def mixed(seed):
     return {
         "device": device,
         "target": chooser.choice(older) if device == "cpu" and older and chooser.random() < 0.1 else None,
-        "kind": chooser.choices(KINDS, [160, 835, 1, 4] if device == "cpu" else [2, 7, 0, 1])[0],
+        "kind": chooser.choices(KINDS, [120, 576, 300, 1, 3] if device == "cpu" else [3, 10, 6, 0, 1])[0],
         "schedules": chooser.random() < 0.2,
         "settings": chooser.random() < 0.4,
         "stages": ",".join(stage for stage in STAGES if stage not in skipped),

@@ -242,6 +242,8 @@ class Lines(Generator):
         key = self.fancy_key(x) if fancy else self.key(x)
         update = self.partner(self.evaluate(f"x[{key}]", x=x), x.dtype.name)
         if fancy and self.chance(0.6):
+            # NumPy's `at` reads past the end of values that it should broadcast over several indices.
+            update = f"np.broadcast_to({update}, {target}[{key}].shape)"
             key = key.replace(":", "slice(None)")
             return f"np.{self.choose(['add', 'add', 'maximum'])}.at({target}, ({key},), {update})"
         return f"{target}[{key}] {self.choose(['=', '=', '+='])} {self.choose([update] * 4 + ['1'])}"
@@ -282,4 +284,4 @@ class Lines(Generator):
 def generate(seed, kind="any"):
     lines = Lines(seed, large=kind == "large")
     lines.most_lines = 3 if kind == "short" else lines.most_lines
-    return lines.products() if kind == "products" else lines.program()
+    return {"products": lines.products, "views": lines.views}.get(kind, lines.program)()

@@ -113,6 +113,7 @@ class Generator:
                 self.choose(sizes) for sizes in (LARGE_SIZES, LARGE_SIZES[:9], SIZES[3:] + LARGE_SIZES[:4])
             )
         self.dtype = self.choose(FLOATS if self.chance(0.7) else INTEGERS)
+        self.chaining = 0.6
         self.special = self.chance(0.2)
         self.arguments, self.values, self.lines, self.work = {}, {}, [], 1
 
@@ -130,6 +131,18 @@ class Generator:
             if make is product or self.chance(0.4):
                 self.attempt(make)
         return self.finished()
+
+    def views(self):
+        """A chain of views, mostly of symbolic sizes, which fusion must turn into one offset."""
+        self.sizes, self.chaining = [*self.random.sample([2, 3, 4, 5, 6, 8, 12], 3), 1], 1
+        self.argument(self.sizes[: self.choose([1, 2, 2, 3])], self.dtype)
+        makers = [self.make_slice, self.make_reshape, self.make_transpose] * 3
+        makers += [self.make_view, self.make_view, self.make_pad, self.make_join, self.make_reduction]
+        for _ in range(self.random.randint(2, 4)):
+            self.attempt(self.choose(makers))
+        last = tuple(self.values)[-1:]
+        symbols = tuple(size for size in self.sizes[:3] if self.chance(0.7))
+        return replace(self.finished(), results=last, symbols=symbols)
 
     def program(self):
         makers = [name for name in dir(self) if name.startswith("make_")]
@@ -204,7 +217,7 @@ class Generator:
         if not self.values or self.chance(0.05):
             name = self.argument([self.size() for _ in range(self.choose([0, 1, 1, 2, 2, 2, 2, 3, 3, 4]))])
         else:
-            name = list(self.values)[-1] if self.chance(0.6) else self.choose(list(self.values))
+            name = list(self.values)[-1] if self.chance(self.chaining) else self.choose(list(self.values))
         return name, self.values[name]
 
     def shaped(self, shape, dtype=None):

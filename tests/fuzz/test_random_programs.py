@@ -22,6 +22,11 @@ def test_tracing_and_fusion(seed):
     assert_right(generate(seed), "numpy", "import", "graph", "kernel")
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_chains_of_views(seed):
+    assert_right(generate(seed, "views"), "numpy", "kernel")
+
+
 @pytest.mark.parametrize("seed", range(200, 210))
 def test_tiles_and_device(seed, device):
     assert_right(generate(seed), "tile", "device", "fenced after", device=device)
