@@ -234,10 +234,9 @@ def main():
             print(describe(record, bandwidth), flush=True)
             failed |= "tolk" in record["failures"]
             seconds = record["seconds"]
-            for runner in (
-                seconds.keys() - {"tolk"} if record["group"] == rows.FUSED and "tolk" in seconds else ()
-            ):
-                ratios[runner].append(seconds[runner] / seconds["tolk"])
+            if record["group"] == rows.FUSED and "tolk" in seconds:
+                for runner in seconds.keys() - {"tolk"}:
+                    ratios[runner].append(seconds[runner] / seconds["tolk"])
     for runner, found in sorted(ratios.items()):
         print(
             f"{len(found)} fused rows: {statistics.geometric_mean(found):.2f}x {runner}, as a geometric mean"

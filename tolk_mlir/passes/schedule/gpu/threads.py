@@ -187,7 +187,8 @@ class _Spreader:
         width, rows = self.shares[self.spreadable[0]].vector, self._workgroups()
         each = max(16, 4 * width) if self._passes_again() else 16 * width
         count = max(power_above(length / (1.5 * each)), min(power_above(length / width), _SHORT))
-        while count * rows < ENOUGH_THREADS and 2 * count * width <= length:
+        fewer = 2 if self._is_peeled(self.spreadable[0]) else 1
+        while count * rows < ENOUGH_THREADS // fewer and 2 * count * width <= length:
             count *= 2
         # A fold combines its threads' results at every step, which only other workgroups can hide.
         if self.folded:
@@ -195,7 +196,7 @@ class _Spreader:
         count = min(count, _LARGEST_WORKGROUP)
         for axis in self.spreadable:
             self._take(axis, count)
-        return max(count, _WORKGROUP)
+        return max(count, _WORKGROUP // fewer)
 
     def _row_first(self, first: str) -> int:
         share, outputs = self.shares[first], self._workgroups()
@@ -232,7 +233,7 @@ class _Spreader:
                 share.vector = min(share.vector, _SHORT)
                 other.run = min(self._width(second), share.vector)
                 # Where only one side has vectors, the other needs the lanes.
-                count = _SHORT if share.vector == 1 else 2 if other.run == 1 else _SQUARE
+                count = _SHORT if share.vector == 1 else 4 if other.run == 1 else _SQUARE
                 self._take(first, count)
                 self._take(second, max(16 * share.threads, _WORKGROUP * (other.run < share.vector)))
                 if share.threads == other.threads == _SQUARE and other.run == share.vector > 1:
@@ -258,7 +259,6 @@ class _Spreader:
                     left, self._room(axis, min(most, _MOST_HELD * (1 + self._is_product()))), _SHORT
                 )
                 if axis in self.spreadable and self._is_peeled(axis):
-                    share.registers = min(share.registers, _SHORT // 2)
                     self.draft.peeled.add(axis)
         for axis in self.ranked:
             share = self.shares[axis]
