@@ -4,6 +4,7 @@ import ctypes
 import math
 from functools import cache, partial
 
+import ml_dtypes
 import mpmath
 import numpy as np
 
@@ -167,8 +168,8 @@ def reference(name, *operands):
 @np.errstate(all="ignore")
 def ulp_errors(result, exact):
     """Infinite where a NaN, an overflow or a sign is wrong."""
-    info, rounded = np.finfo(result.dtype), exact.astype(result.dtype)
-    exponent = np.frexp(np.maximum(abs(exact), info.smallest_normal))[1]
+    info, rounded = ml_dtypes.finfo(result.dtype), exact.astype(result.dtype)
+    exponent = np.frexp(np.maximum(abs(exact), float(info.smallest_normal)))[1]
     errors = (abs(result - exact) / np.ldexp(exact.dtype.type(1), exponent - info.nmant - 1)).astype(float)
     errors = np.where(np.isinf(rounded), np.where(result == rounded, 0, np.inf), errors)
     errors[(np.signbit(result) != np.signbit(exact)) | np.isnan(result) | ((exact == 0) & (result != 0))] = (

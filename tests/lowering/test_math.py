@@ -22,6 +22,7 @@ from math_support import (
     ulp_errors,
 )
 
+import tolk_mlir as tk
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.operators import OPERATORS
 from tolk_mlir.lowering.arithmetic import is_plain
@@ -170,6 +171,18 @@ def test_never_beyond_one(target, dtype, name):
 def test_constant_exponents(dtype, exponent):
     (x,) = samples("exp", dtype, 1000)
     assert_right("pow", [x, np.full_like(x, exponent)], compiled("pow", dtype, constant=exponent)(x))
+
+
+@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16], ids=str)
+def test_every_narrow_float(dtype):
+    """A second operand takes every value too, in another order."""
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy)
+    pair = x, np.random.default_rng(0).permutation(x)
+    each = tk.jit(lambda *pair: [getattr(tk.ops, name)(*pair[: OPERATORS[name].arity]) for name in INEXACT])
+    for name, result in zip(INEXACT, each(*pair), strict=True):
+        with np.errstate(invalid="ignore"):
+            exact = reference(name, *(x.astype(np.float32) for x in pair[: OPERATORS[name].arity]))
+        assert result.dtype == x.dtype and ulp_errors(result, exact).max() < 0.501, name
 
 
 @pytest.mark.parametrize("dtype", [DType.F16, DType.BF16], ids=str)
