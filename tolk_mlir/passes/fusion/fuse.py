@@ -9,13 +9,14 @@ Equal kernels are written once. f16 and bf16 arithmetic must have been legalised
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 from xdsl.passes import ModulePass
 
 from tolk_mlir.algebra.index import ZERO, Index
@@ -174,7 +175,7 @@ class _Program:
         network = network_for(op, op.positions in wanted) if self.options.sort_networks else None
         return self._network_sort(op, wanted, network) if network else self._merge_sort(op, wanted)
 
-    def _network_sort(self, op: tolk.SortOp, wanted: list[SSAValue], network: Network) -> list[Step]:
+    def _network_sort(self, op: tolk.SortOp, wanted: Sequence[OpResult], network: Network) -> list[Step]:
         source, keys = self.slot(op.input), Slot("keys", network.keys, Storage.TEMPORARY)
         end = partial(network.end, [value is op.values for value in wanted])
         return [
@@ -186,7 +187,7 @@ class _Program:
             Step(op, [keys, source][: 1 + network.stable], list(map(self.slot, wanted)), end),
         ]
 
-    def _merge_sort(self, op: tolk.SortOp, wanted: list[SSAValue]) -> list[Step]:
+    def _merge_sort(self, op: tolk.SortOp, wanted: Sequence[OpResult]) -> list[Step]:
         shape = tensor_of(op.input).shape
         carried = op.results if op.positions in self.planner.wanted else [op.values]
         work = {
