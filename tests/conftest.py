@@ -1,3 +1,5 @@
+import gc
+import os
 from functools import cache
 
 import pytest
@@ -22,6 +24,19 @@ def pytest_addoption(parser):
         action="append",
         help="the device of the tests that take one (default: cpu, sim:sm_80, and cuda if there is a GPU)",
     )
+
+
+def pytest_configure():
+    """With a worker on each core, the spinning threads of PyTorch and BLAS would only take time from them."""
+    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(variable, "1")
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise walk all of PyTorch, transformers and the tests themselves."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_generate_tests(metafunc):

@@ -86,7 +86,9 @@ def test_whisper():
 
 @torch.no_grad()
 def test_minilm_at_any_batch_and_length():
+    """Its layers are alike, so the first two serve. The ONNX tests run all six."""
     model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    del model.encoder.layer[2:]
 
     def embed(tokens, mask):
         return model(tokens, attention_mask=mask).last_hidden_state
