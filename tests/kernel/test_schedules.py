@@ -157,3 +157,20 @@ def test_products_in_streams_strips_and_squares(target, rows, depth, columns, tu
     scheduled = graph.clone()
     run_passes(scheduled, passes_to(scheduled, tk.default_pipeline(target), "kernel"))
     check(scheduled, a, b, against=graph)
+
+
+def test_the_padding_of_one_buffer_reads_no_part_of_another_that_is_unwritten():
+    """The last task has one row of its 64. Its weights are padded, but the maxima that they need are not."""
+
+    def attention(q, k, v):
+        scores = q @ k.T
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+    inputs = normal(65, 16), normal(40, 16, seed=1), normal(40, 32, seed=2)
+    lowered = tk.jit(attention, device="sim:sm_80").lower(*inputs)
+    schedule = (
+        "tile(i, warp 4, lane 4) tile(j, lane 8 by 4) block(i, 64) block(k, 8) parallel(i) stage(weights)"
+    )
+    text = re.sub(r"schedule \[.*\]", f"schedule [{schedule} stage(greater)]", lowered.text("kernel"))
+    check(text, *inputs, device="sim:sm_80", against=lowered.module)

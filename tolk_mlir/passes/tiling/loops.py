@@ -44,6 +44,8 @@ class Tile:
     scope: Scope
     assumed: Condition = ()
     """What holds throughout it, in the tile function's terms."""
+    spare: bool = False
+    """Whether it may lie wholly past the end of its block, as the padding of a buffer does."""
 
     @property
     def within(self) -> Index:
@@ -243,6 +245,7 @@ class Loops:
         if only := self.single(span, place.layouts):
             return body(place.with_tile(axis, only, place.scope), state)
         size, extent = layout_size(layout), self.extents[axis]
+        pads = padded and not self.peels_tiles(axis) and span.length != self.capacity(axis)
 
         def run(
             count: Index,
@@ -256,13 +259,14 @@ class Loops:
                 start, local = fixed or (span.start + number * size, number * size)
                 tile = self._tile(axis, layout, start, local, innermost([scope, span.scope]))
                 tile.mask = self._inside(axis, tile) if masked else ()
+                tile.spare = pads
                 if limit is not None:
                     tile.assumed = self.writer.ranges.condition([limit - 1 - tile.start - tile.within])
                 return body(place.with_tile(axis, tile, scope), state)
 
             return self.writer.loop(place.scope, f"{axis}_tile", (first, count), state, trip)
 
-        if padded and not self.peels_tiles(axis) and span.length != self.capacity(axis):
+        if pads:
             return run(self.capacity(axis) // size, state, masked=True)
         if size > 1 and self.schedule.threads == 1 and (limit := self._limit(axis, place)) is not None:
             sure = maximum(minimum(span.length, limit - span.start), 0) // size

@@ -29,6 +29,8 @@ class Scratch:
     scope: Scope
     """Where it is filled."""
     loops: Loops
+    padded: bool = False
+    """Whether its spare tiles are written too."""
 
     def offset(self, place: Place) -> Index:
         position = [place.tiles[axis].local + place.tiles[axis].within for axis in self.axes]
@@ -39,7 +41,8 @@ class Scratch:
 
     def read(self, place: Place, floor: Scope | None = None) -> SSAValue:
         scope = innermost([floor or self.scope, self.scope, *(place.tiles[axis].scope for axis in self.axes)])
-        return self.loops.writer.load(scope, self.buffer, self.offset(place))
+        unwritten = [axis for axis in self.axes if place.tiles[axis].spare and not self.padded]
+        return self.loops.writer.load(scope, self.buffer, self.offset(place), place.mask(unwritten))
 
     def write(self, place: Place, value: SSAValue) -> None:
         self.loops.writer.effect(place.scope, tile.StoreOp, [value, self.buffer], offset=self.offset(place))

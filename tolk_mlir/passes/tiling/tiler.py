@@ -414,6 +414,7 @@ class Tiler:
     def _write(
         self, scratch: Scratch, place: Place, compute: Callable[[Place], SSAValue], padded: bool = False
     ) -> None:
+        scratch.padded = padded
         self._open(frozenset(scratch.axes), place, lambda inner: scratch.write(inner, compute(inner)), padded)
 
     # Loops with state.
