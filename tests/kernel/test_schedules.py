@@ -174,3 +174,11 @@ def test_the_padding_of_one_buffer_reads_no_part_of_another_that_is_unwritten():
     )
     text = re.sub(r"schedule \[.*\]", f"schedule [{schedule} stage(greater)]", lowered.text("kernel"))
     check(text, *inputs, device="sim:sm_80", against=lowered.module)
+
+
+def test_a_block_that_is_staged_outside_a_loop_does_not_use_its_variable():
+    x = normal(40001)
+    lowered = tk.jit(lambda x: x.max(), dynamic={"x": {0: "n"}}).lower(x)
+    schedule = "tile(j, vector 8) block(i, 4) parallel(i) order(j, i) peel(j) stage(x.1)"
+    text = re.sub(r"schedule \[.*\]", f"schedule [{schedule}]", lowered.text("kernel"), count=1)
+    check(text, x, against=lowered.module)

@@ -296,4 +296,6 @@ def _nest(
 
 
 def moved(place: Place, scope: Scope) -> Place:
-    return replace(place, scope=scope)
+    """`place`, back in an enclosing scope, without the tiles of the loops that it leaves."""
+    tiles = {axis: tile for axis, tile in place.tiles.items() if tile.scope.depth <= scope.depth}
+    return replace(place, scope=scope, tiles=tiles)
