@@ -11,6 +11,7 @@ import gc
 import os
 import random
 import re
+import resource
 import signal
 import sys
 import time
@@ -342,6 +343,8 @@ def main():
 
 
 if __name__ == "__main__":
+    # The reference for a huge program then fails by itself, and not by taking the machine's memory.
+    resource.setrlimit(resource.RLIMIT_DATA, (8 << 30, 8 << 30))
     gc.freeze()
     gc.set_threshold(100_000)
     with settings.context(BEAM_STRICT_MODE=True, CACHELEVEL=0, PARALLEL=0):

@@ -240,7 +240,9 @@ class Lines(Generator):
     def assignment(self, target, x):
         fancy = self.chance(0.4)
         key = self.fancy_key(x) if fancy else self.key(x)
-        update = self.partner(self.evaluate(f"x[{key}]", x=x), x.dtype.name)
+        if (written := self.evaluate(f"x[{key}]", x=x)).size > 10 * self.most_elements:
+            raise ValueError("too large")
+        update = self.partner(written, x.dtype.name)
         if fancy and self.chance(0.6):
             # NumPy's `at` reads past the end of values that it should broadcast over several indices.
             update = f"np.broadcast_to({update}, {target}[{key}].shape)"
