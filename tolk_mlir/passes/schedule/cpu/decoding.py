@@ -28,7 +28,8 @@ def plan_few_rows(draft: CpuDraft) -> bool:
     rows = outline.in_order(first.rows)
     column, *others = first.columns
     lanes, height = draft.lanes(first.op.named.dtype), outline.size(rows)
-    room = max((draft.target.vector_registers - 6) // height, 1)
+    # A word of several codes stays in a register beside its sums.
+    room = max((draft.target.vector_registers - 6) // (height + bool(first.within)), 1)
     vectors = 1 << room.bit_length() - 1
     draft.tiles |= {axis: digits(draft.size(axis)) for axis in rows}
     draft.tiles[column] = draft.vectors(column, lanes, vectors)

@@ -56,7 +56,9 @@ def _tile(draft: CpuDraft, axis: str, lanes: int, vectors: list[str]) -> None:
         body += sum(8 for access in outline.accesses if access.stride(axis) not in (0, 1, -1))
         most = 4 if body <= 32 else 2 if body <= 128 else 1
         kept = any(axis in op.named.axes for op in outline.reductions)
-        whole = kept and body <= 8 and draft.size(axis) <= 8 * lanes
+        # In a row that is one tile, each vector of a concatenation computes only its own piece.
+        joins = any(isinstance(op, kernel.TestOp) and op.named.axes == {axis} for op in outline.ops)
+        whole = (body <= 8 if kept else joins and body <= 32) and draft.size(axis) <= 8 * lanes
         draft.tiles[axis] = draft.vectors(axis, lanes, 8 if whole else most)
         return
     # A transposing tile writes whole cache lines, and moves along the axis that it reads densely.
