@@ -47,8 +47,8 @@ _MODULES = {
     "settings": "settings",
 }
 _FUNCTIONS = {
-    "compile": "driver",
-    "default_pipeline": "driver",
+    "compile": "driver.lowered",
+    "default_pipeline": "driver.default",
     "export": "driver.export",
     "jit": "frontends.numpy",
     "quantize": "frontends.numpy.quantized",

@@ -15,7 +15,7 @@ from ml_dtypes import bfloat16
 from stand_in_driver import REAL_DRIVER, StandInDriver
 
 import tolk_mlir as tk
-from tolk_mlir.driver import devices, lowered
+from tolk_mlir.driver import devices, runnable
 from tolk_mlir.frontends.numpy import quantized
 from tolk_mlir.outcome import (
     CauseAt,
@@ -75,8 +75,8 @@ class Foreign:
 
 @pytest.mark.parametrize("name", ["int4/g32", "mxfp4/g32"])
 def test_a_weight_is_quantised_where_it_lies(name, gpu, monkeypatch):
-    monkeypatch.setattr(lowered, "get_device", lambda device: get_device("cpu") if device == "cpu" else gpu)
-    monkeypatch.setattr(devices, "get_device", lowered.get_device)
+    monkeypatch.setattr(runnable, "get_device", lambda device: get_device("cpu") if device == "cpu" else gpu)
+    monkeypatch.setattr(devices, "get_device", runnable.get_device)
     monkeypatch.setattr(quantized, "_compiled", functools.cache(quantized._compiled.__wrapped__))
     w = (np.arange(32 * 16, dtype=np.float32).reshape(32, 16) % 13) - 6
     there, here = tk.quantize(gpu.put(w), name), tk.quantize(w, name)

@@ -41,7 +41,7 @@ def pack(program: Program) -> bytes:
     return stream.getvalue()
 
 
-def read_program(path: Path) -> Program:
+def read_program(path: Path | io.BytesIO) -> Program:
     """Raises `CauseAt` for a file that is missing, damaged, or of another version."""
     try:
         with zipfile.ZipFile(path) as archive:

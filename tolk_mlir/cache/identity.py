@@ -17,14 +17,26 @@ from contextlib import suppress
 from functools import cache
 from importlib.util import cache_from_source, find_spec
 from pathlib import Path
-
-from xdsl.passes import ModulePass
+from typing import TYPE_CHECKING
 
 import tolk_mlir
 from tolk_mlir.support.files import replace_file
+from tolk_mlir.targets import Target
+
+if TYPE_CHECKING:
+    from xdsl.passes import ModulePass
 
 _ROOT = os.path.dirname(tolk_mlir.__file__)
 _LIBRARIES = ("xdsl", "llvmlite", "numpy", "ml_dtypes")
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def target_identity(target: Target) -> dict[str, object]:
+    # A set's order differs from process to process.
+    return {name: sorted(map(str, v)) if isinstance(v, frozenset) else v for name, v in vars(target).items()}
 
 
 def _python_files(folder: str) -> Iterator[str]:

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Attribute, Block, SSAValue
 from xdsl.passes import ModulePass
 
-from tolk_mlir.cache.identity import code_identity, compiler_identity, pass_identity
+from tolk_mlir.cache.identity import (
+    code_identity,
+    compiler_identity,
+    digest_of,
+    pass_identity,
+    target_identity,
+)
 from tolk_mlir.dialects.attributes import Blob, BlobAttr, TextAttr
 from tolk_mlir.dialects.functions import origins
 from tolk_mlir.passes import ADDED_VERBS
 from tolk_mlir.settings import Shaping
 from tolk_mlir.targets import Target
-
-
-def digest_of(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
 class Fingerprint:
@@ -79,8 +80,4 @@ def compilation_key(
     passes += map(code_identity, ADDED_VERBS.values())
     if None in passes:
         return None
-    # A set's order differs from process to process.
-    machine = {
-        name: sorted(map(str, v)) if isinstance(v, frozenset) else v for name, v in vars(target).items()
-    }
-    return digest_of(input_digest, machine, compiler_identity(), pipeline, passes, shaping)
+    return digest_of(input_digest, target_identity(target), compiler_identity(), pipeline, passes, shaping)

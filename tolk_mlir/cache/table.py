@@ -52,3 +52,4 @@ class Table:
 GRAPHS = Table("graphs")
 SCHEDULES = Table("schedules")
 PROGRAMS = Table("programs")
+TORCH = Table("torch")

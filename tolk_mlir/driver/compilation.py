@@ -15,7 +15,8 @@ from tolk_mlir import settings
 from tolk_mlir.artifact.program import Program
 from tolk_mlir.artifact.report import REPORTS, SearchReport
 from tolk_mlir.cache.entries import Codec
-from tolk_mlir.cache.keys import Fingerprint, compilation_key, digest_of
+from tolk_mlir.cache.identity import digest_of
+from tolk_mlir.cache.keys import Fingerprint, compilation_key
 from tolk_mlir.cache.table import GRAPHS, PROGRAMS
 from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.driver.backends import backend_of
@@ -25,7 +26,7 @@ from tolk_mlir.driver.report import show_stage
 from tolk_mlir.driver.stages import entry_of, passes_to, require_lowered, run_passes, stage_of
 from tolk_mlir.driver.text import new_context, parse_module, print_module
 from tolk_mlir.driver.verify import verify
-from tolk_mlir.driver.watching import watchers, watching
+from tolk_mlir.driver.watching import is_watched, watching
 from tolk_mlir.outcome import Location, Phase, tag
 from tolk_mlir.support import debug, remarks
 from tolk_mlir.support.remarks import Remark
@@ -46,6 +47,8 @@ class Compilation:
         self.source, self.target, self.shaping = source, target, settings.shaping(gpu)
         self.pipeline = pipeline.after(stage_of(source))
         self.reports: list[SearchReport] = []
+        self.is_cached = False
+        """Whether the program was found in the cache, or was fit to be put there."""
         self._plain: dict[str, str] = {}
         self.fingerprint = Fingerprint(source)
         self.codec = Codec(self.fingerprint.blobs, self._places)
@@ -68,9 +71,10 @@ class Compilation:
         again = SEARCH in self.pipeline.names and settings.IGNORE_BEAM_CACHE.value
         if key and not again and (payload := PROGRAMS.get(key, on_disk=on_disk)):
             program, found, self.reports = self.codec.read_program(payload)
+            self.is_cached = True
             for report in self.reports:
                 REPORTS.deliver(report)
-            if _is_watched():
+            if is_watched():
                 self._lower(self.settled())
             self._summarise(program, "found in the cache", start)
             return program, found
@@ -83,6 +87,7 @@ class Compilation:
         complete = not self._plain and all(report.may_be_cached for report in self.reports)
         if key and complete and (payload := self.codec.write_program(program, found, self.reports)):
             PROGRAMS.put(key, payload, on_disk=on_disk)
+            self.is_cached = True
         self._summarise(program, "compiled", start)
         return program, found
 
@@ -124,7 +129,7 @@ class Compilation:
         if level > 0 and len(front):
             # The entry holds locations, which later diagnostics will quote.
             key = self._key(digest_of(self.fingerprint.digest, self._places()), front)
-        if key and not _is_watched() and (payload := GRAPHS.get(key, on_disk=level >= 2)):
+        if key and not is_watched() and (payload := GRAPHS.get(key, on_disk=level >= 2)):
             read = partial(parse_module, context=new_context(plugins=bool(front.instances())))
             module, found = self.codec.read_module(payload, read)
             for remark in found:
@@ -146,9 +151,3 @@ class Compilation:
         module = self.source.clone()
         run_passes(module, passes_to(module, self.settled(), stage))
         return module
-
-
-def _is_watched() -> bool:
-    """Whether the user asks to see or check what the passes make, so that they must run even on a hit."""
-    checked = settings.SPEC.value >= 2 or settings.CHECK_OOB.value
-    return checked or settings.DEBUG.value >= debug.SCHEDULES or bool(watchers())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
@@ -13,19 +12,17 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from tolk_mlir import settings
-from tolk_mlir.artifact.program import Buffer, Kernel, Storage
+from tolk_mlir.artifact.program import Buffer, Kernel
 from tolk_mlir.artifact.report import SearchOutcome, SearchReport
 from tolk_mlir.driver.compilation import Compilation
 from tolk_mlir.driver.default import default_pipeline
 from tolk_mlir.driver.devices import gpu_index, target_of
 from tolk_mlir.driver.pipeline import PassLike, Pipeline
-from tolk_mlir.driver.report import Timing, timings
+from tolk_mlir.driver.runnable import Runnable
 from tolk_mlir.driver.stages import stage_of, stage_text
 from tolk_mlir.driver.text import parse_module, read_file
-from tolk_mlir.outcome import CauseAt, InvalidInput, Phase, public_error, public_errors
+from tolk_mlir.outcome import CauseAt, InvalidInput, Phase, public_errors
 from tolk_mlir.passes import PASSES
-from tolk_mlir.runtime import Executable, get_device
-from tolk_mlir.support import debug
 from tolk_mlir.support.forks import compiling
 from tolk_mlir.support.remarks import Remark
 from tolk_mlir.support.setting import bound
@@ -36,14 +33,15 @@ PipelineLike = Pipeline | str | Iterable[PassLike] | Callable[[Pipeline], Pipeli
 Source = ModuleOp | str | os.PathLike[str]
 
 
-class Lowered:
+class Lowered(Runnable):
     def __init__(self, compilation: Compilation, device: str, remarks: Sequence[Remark]) -> None:
-        self.device, self.target, self.pipeline = device, compilation.target, compilation.pipeline
-        self.program, found = compilation.program()
+        program, found = compilation.program()
+        super().__init__(program, device)
+        self.target, self.pipeline = compilation.target, compilation.pipeline
+        self.is_cached = compilation.is_cached
         self.remarks = (*remarks, *found)
         self._compilation, self._bound = compilation, bound()
         self._texts: dict[str, str] = {}
-        self._executable: Executable | None = None
 
     def __repr__(self) -> str:
         return f"<Lowered {self.program.name} for {self.device}: {len(self.kernels)} kernels>"
@@ -95,33 +93,6 @@ class Lowered:
         from tolk_mlir.driver.precision import describe
 
         return Context().run(describe, self.module, self.settled_pipeline, pattern)
-
-    def load(self) -> Executable:
-        if self._executable is None:
-            with compiling(), public_errors():
-                self._executable = get_device(self.device).load(self.program)
-        return self._executable
-
-    def run(self, *arrays: Any) -> tuple[Any, ...]:
-        """The results, given an array for each input."""
-        try:
-            if settings.DEBUG.value >= debug.RUNS:
-                for row in self.profile(*arrays):
-                    debug.show("{:<32} {:>12} {:>16} {:>12}".format(*row.cells()))
-            return self.load()(*arrays)
-        except CauseAt as error:
-            raise public_error(error) from None
-
-    def with_updates_copied(self, arrays: Sequence[Any]) -> list[Any]:
-        """Arguments for a trial run, which leaves `arrays` as they are."""
-        updated = {n for n, buffer in enumerate(self.program.buffers) if buffer.storage is Storage.UPDATED}
-        return [copy.deepcopy(array) if n in updated else array for n, array in enumerate(arrays)]
-
-    @public_errors()
-    def profile(self, *arrays: Any) -> list[Timing]:
-        """Times each launch once, and updates no argument."""
-        copies = self.with_updates_copied(arrays)
-        return timings(self.program, copies, self.load().profile(*copies))
 
     def __call__(self, *arguments: Any) -> Any:
         """Takes Python numbers and lists too. Returns the one result, or else a tuple of them all."""

@@ -12,10 +12,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
-from xdsl.dialects.builtin import ModuleOp
+from tolk_mlir import settings
+from tolk_mlir.support import debug
 
-from tolk_mlir.driver.pipeline import Step
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from tolk_mlir.driver.pipeline import Step
 
 
 class Watcher:
@@ -46,3 +51,9 @@ def watching(*added: Watcher, alone: bool = False) -> Iterator[None]:
         yield
     finally:
         _WATCHERS.reset(token)
+
+
+def is_watched() -> bool:
+    """Whether the user asks to see or check what the passes make, so that they must run even on a hit."""
+    checked = settings.SPEC.value >= 2 or settings.CHECK_OOB.value
+    return checked or settings.DEBUG.value >= debug.SCHEDULES or bool(watchers())

@@ -20,7 +20,6 @@ from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Tensor
 from tolk_mlir.dialects.syntax import SyntaxOp
 from tolk_mlir.dialects.tolk.reductions import label_extents
-from tolk_mlir.driver import Lowered
 from tolk_mlir.ops.encoding import PANEL_WIDTHS, Stored, encode
 from tolk_mlir.ops.graph import Graph, identifier
 from tolk_mlir.ops.movement import moveaxis, permute
@@ -37,10 +36,6 @@ class Encoded(NamedTuple):
     """The places of the weights among the arguments that the graph had."""
     dropped: list[int]
     """Those that it no longer takes."""
-
-
-def run_encoders(programs: Sequence[tuple[Lowered, int]], *sources: Any) -> list[Any]:
-    return [array for program, place in programs for array in program.run(sources[place])]
 
 
 class _Splice(Graph):

@@ -15,7 +15,8 @@ from xdsl.passes import ModulePass
 
 from tolk_mlir import settings
 from tolk_mlir.artifact.report import REPORTS, SearchOutcome, SearchReport
-from tolk_mlir.cache.keys import Fingerprint, compilation_key, digest_of
+from tolk_mlir.cache.identity import digest_of
+from tolk_mlir.cache.keys import Fingerprint, compilation_key
 from tolk_mlir.cache.table import SCHEDULES
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.attributes import ScheduleAttr

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tolk_mlir.driver import Lowered
-from tolk_mlir.driver.report import Timing
+from tolk_mlir.driver.runnable import Timing
 from tolk_mlir.tools.inputs import Array
 from tolk_mlir.tools.listings import columns
 

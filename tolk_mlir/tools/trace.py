@@ -11,7 +11,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from tolk_mlir.driver.pipeline import Step
-from tolk_mlir.driver.report import Timing
+from tolk_mlir.driver.runnable import Timing
 from tolk_mlir.driver.watching import Watcher
 
 _TRACKS = {"compiler": 1, "kernels": 2}

@@ -7,6 +7,6 @@ print(runs[0].lowered.text("kernel"))
 """
 
 from tolk_mlir.frontends.torch.backend import backend
-from tolk_mlir.frontends.torch.segment import Run, record
+from tolk_mlir.frontends.torch.calls import Run, record
 
 __all__ = ["Run", "backend", "record"]

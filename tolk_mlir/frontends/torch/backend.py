@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
@@ -51,6 +52,29 @@ def _compile(name: str, options: Options, module: GraphModule, examples: Sequenc
     return Partition(module, name, options, weights, frozen=options.freeze and name == "main")
 
 
+def _trace(options: Options, module: GraphModule, examples: Sequence[Any]) -> Any:
+    """PyTorch's own wrapper, `aot_autograd`, imports most of Inductor, which costs more than a cache hit."""
+    if any(isinstance(example, list | tuple | dict) for example in examples):
+        return flatten_graph_inputs(module, examples, partial(_trace, options))
+    # The backward graph is compiled and run later, perhaps where Dynamo is looking for frames.
+    hidden: Any = torch.compiler.disable
+    compilers: dict[str, Any] = {
+        "inference_compiler": partial(_compile, "main", options),
+        "fw_compiler": partial(_compile, "forward", options),
+        "bw_compiler": hidden(lambda *graph: hidden(_compile("backward", options, *graph))),
+    }
+    return hidden(
+        aot_module_simplified(
+            module,
+            examples,
+            partition_fn=min_cut_rematerialization_partition,
+            decompositions=decompositions(),
+            keep_inference_input_mutations=True,
+            **compilers,
+        )
+    )
+
+
 @public_errors()
 def backend(
     module: GraphModule,
@@ -59,13 +83,5 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     chosen = _options(options or {}, mode)
-    compiler = aot_autograd(
-        inference_compiler=partial(_compile, "main", chosen),
-        fw_compiler=partial(_compile, "forward", chosen),
-        bw_compiler=partial(_compile, "backward", chosen),
-        partition_fn=min_cut_rematerialization_partition,
-        decompositions=decompositions(),
-        keep_inference_input_mutations=True,
-    )
     with sdpa_kernel(SDPBackend.MATH) if any(map(_drops_attention, module.graph.nodes)) else nullcontext():
-        return compiler(module, examples)
+        return _trace(chosen, module, examples)

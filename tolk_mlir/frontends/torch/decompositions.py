@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from tolk_mlir.frontends.torch.aten import lowering_of
+from tolk_mlir.frontends.torch.known_ops import is_lowered
 from tolk_mlir.frontends.torch.nodes import aten
 
 Table = dict[Any, Callable[..., Any]]
@@ -75,7 +75,7 @@ def decompositions() -> Table:
     wanted = {
         op: function
         for op, function in decomposition_table.items()
-        if isinstance(op, torch._ops.OpOverload) and not op._schema.is_mutable and lowering_of(op) is None
+        if isinstance(op, torch._ops.OpOverload) and not op._schema.is_mutable and not is_lowered(op)
     }
     # These write into a new tensor, which a functional graph may not.
     del wanted[aten.complex.default], wanted[aten.polar.default]

@@ -9,7 +9,7 @@ Besides the tensors, the graph takes an argument for each of `feeds`, in the ord
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -24,18 +24,17 @@ from tolk_mlir.algebra.index import ZERO, Index, Shape, product
 from tolk_mlir.dialects import tolk
 from tolk_mlir.frontends.torch import nodes
 from tolk_mlir.frontends.torch.aten import Result, lowering_of
-from tolk_mlir.frontends.torch.aten.registry import Storage
+from tolk_mlir.frontends.torch.aten.registry import Storage, dtype_of
 from tolk_mlir.frontends.torch.nodes import example_of, first_operand
+from tolk_mlir.frontends.torch.segment import Feed
 from tolk_mlir.frontends.torch.sizes import Numbers, Sizes, evaluate, expression_of
-from tolk_mlir.frontends.torch.tensors import Layout, dense_order, dtype_of, to_numpy
+from tolk_mlir.frontends.torch.tensors import Layout, dense_order, to_numpy
 from tolk_mlir.ops import values
 from tolk_mlir.ops.graph import Graph, refuse
 from tolk_mlir.ops.movement import flatten, inverse, permute, reindex
 from tolk_mlir.ops.values import Value, conform, lift
-from tolk_mlir.outcome import TolkError, Unsupported
+from tolk_mlir.outcome import CauseAt, TolkError, Unsupported
 
-Feed = Callable[[Numbers], Any] | None
-"""Makes an argument from a call's numbers. None stands for a fresh seed."""
 _DESCRIPTIVE = {"dtype", "layout", "device", "pin_memory", "memory_format", "requires_grad", "non_blocking"}
 _STEPS = {"stride", "step", "padding", "dilation", "groups", "kernel_size"}
 """Integers that shape a kernel, so that each value of them needs a program of its own."""
@@ -209,6 +208,20 @@ class Importer:
                 self.feeds.append(partial(_carrier, symbol, sign))
                 values.argument(f"size_{symbol.name}", DType.BOOL, (Index.var(symbol.name), 0))
         return values.finish(*results, updates=self._updates)
+
+
+def trial(node: Node, numbers: Numbers) -> CauseAt | None:
+    """Why the op refuses these arguments, if it does."""
+    with Graph() as graph:
+        importer = Importer(graph, numbers)
+        try:
+            for each in node.all_input_nodes:
+                if not nodes.is_number(each):
+                    importer.argument(each, each.name)
+            importer.lower(node)
+        except CauseAt as refusal:
+            return refusal
+    return None
 
 
 def _carrier(symbol: Any, sign: int, numbers: Numbers) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from tolk_mlir.frontends.torch.aten import lowering_of
+from tolk_mlir.frontends.torch.known_ops import is_lowered
 from tolk_mlir.frontends.torch.sizes import SYMBOLIC
 from tolk_mlir.frontends.torch.tensors import DTYPES
 from tolk_mlir.outcome import CauseAt, Phase, Unsupported
@@ -38,6 +38,11 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
 
 def is_number(node: Node) -> bool:
     return isinstance(example_of(node), (*SYMBOLIC, int, float))
+
+
+def is_static(node: Node) -> bool:
+    example = example_of(node)
+    return all(type(size) is int for size in (*example.shape, *example.stride()))
 
 
 def first_operand(node: Node) -> Node:
@@ -90,7 +95,7 @@ def refusal(node: Node, reason: str, feature: str = "op") -> CauseAt:
 
 def objection(node: Node) -> CauseAt | None:
     """Why the op cannot be compiled, as far as its name and types tell."""
-    if lowering_of(node.target) is None and not is_update(node):
+    if not is_lowered(node.target) and not is_update(node):
         return refusal(node, "is not supported")
     if has_new_size(node):
         return refusal(node, "is not supported here: its shape depends on the data")

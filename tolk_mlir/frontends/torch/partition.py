@@ -11,7 +11,7 @@ import operator
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import sympy
@@ -21,12 +21,13 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_arg
 
 from tolk_mlir.frontends.torch import nodes
-from tolk_mlir.frontends.torch.importer import Importer
+from tolk_mlir.frontends.torch.calls import Caller, Tensors
 from tolk_mlir.frontends.torch.nodes import aten, example_of, first_operand
-from tolk_mlir.frontends.torch.segment import Options, Segment, Tensors
+from tolk_mlir.frontends.torch.segment import Options, Segment
 from tolk_mlir.frontends.torch.sizes import SYMBOLIC, evaluate, expression_of
-from tolk_mlir.ops.graph import Graph
+from tolk_mlir.frontends.torch.stored import graph_digest
 from tolk_mlir.outcome import CauseAt, Phase, Unsupported
+from tolk_mlir.support.forks import compiling
 
 Step = Callable[[Tensors, dict[Any, Any]], None]
 _QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset, aten.sym_is_contiguous)
@@ -83,6 +84,7 @@ class Partition:
         self._module, self._name, self._options = module, name, options
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._outputs = module.graph.output_node().args[0]
+        self._digest = cache(partial(graph_digest, module.graph))
         self._stages: dict[Node, int] = {}
         self._eager: dict[Node, None] = dict.fromkeys(self._inputs)
         self._segments: dict[int, Segment] = {}
@@ -95,7 +97,7 @@ class Partition:
         self._assign()
         self._connect()
         for stage, segment in self._segments.items():
-            self._steps[stage].append(segment)
+            self._steps[stage].append(Caller(segment))
         self._plan: list[Step] = [step for stage in sorted(self._steps) for step in self._steps[stage]]
 
     def __call__(self, arguments: list[Any]) -> Any:
@@ -152,16 +154,10 @@ class Partition:
             <= self._hints.keys()
         ):
             return None
-        with Graph() as graph:
-            importer = Importer(graph, self._hints)
-            try:
-                for each in node.all_input_nodes:
-                    if not nodes.is_number(each):
-                        importer.argument(each, each.name)
-                importer.lower(node)
-            except CauseAt as refusal:
-                return refusal
-        return None
+        with compiling():
+            from tolk_mlir.frontends.torch.importer import trial
+
+        return trial(node, self._hints)
 
     def _report(self, refused: Sequence[CauseAt]) -> None:
         lines = list(dict.fromkeys(map(str, refused)))
@@ -177,7 +173,9 @@ class Partition:
     def _segment(self, stage: int) -> Segment:
         if stage not in self._segments:
             name = f"{self._name}{stage or ''}"
-            self._segments[stage] = Segment(name, self._options, weights=self._weights, frozen=self._frozen)
+            self._segments[stage] = Segment(
+                name, self._options, self._digest, weights=self._weights, frozen=self._frozen
+            )
         return self._segments[stage]
 
     def _source(self, node: Node) -> Node:

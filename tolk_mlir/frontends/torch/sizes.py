@@ -9,14 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
 from torch.utils._sympy import functions
 
 from tolk_mlir.algebra.index import ZERO, Index, maximum, minimum, product
-from tolk_mlir.ops.graph import Graph
+
+if TYPE_CHECKING:
+    from tolk_mlir.ops.graph import Graph
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Numbers = Mapping[sympy.Symbol, Any]

@@ -14,18 +14,11 @@ import numpy as np
 import torch
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.ops.graph import refuse
 
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.numpy.name): dtype for dtype in DType}
 _FOREIGN = {ours: dtype.numpy for ours, dtype in DTYPES.items() if dtype.is_foreign}
 """The types that cross to NumPy and back as integers."""
 _FROM_FOREIGN = {numpy: dtype for dtype, numpy in _FOREIGN.items()}
-
-
-def dtype_of(dtype: torch.dtype) -> DType:
-    if dtype not in DTYPES:
-        refuse("dtype", f"{dtype} is not supported")
-    return DTYPES[dtype]
 
 
 def dense_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:

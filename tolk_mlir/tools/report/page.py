@@ -15,7 +15,7 @@ from tolk_mlir.artifact.report import REPORTS, SearchReport
 from tolk_mlir.dialects import kernel
 from tolk_mlir.driver.pipeline import Pipeline
 from tolk_mlir.driver.precision import CHECK, checked_rows
-from tolk_mlir.driver.report import Timing
+from tolk_mlir.driver.runnable import Timing
 from tolk_mlir.driver.stages import entry_of
 from tolk_mlir.driver.text import print_module
 from tolk_mlir.driver.watching import watching

@@ -15,7 +15,7 @@ import numpy as np
 from tolk_mlir import settings
 from tolk_mlir.driver import compile
 from tolk_mlir.driver.devices import gpu_index
-from tolk_mlir.driver.report import Timing
+from tolk_mlir.driver.runnable import Timing
 from tolk_mlir.tools.report.markup import colour, element
 
 WIDTH, HEIGHT, LEFT, BOTTOM, PAD = 860, 440, 64, 46, 14

@@ -11,6 +11,9 @@ from tolk_mlir.frontends.torch.aten import (
     views,
 )
 from tolk_mlir.frontends.torch.aten.registry import Result, lowering_of
+from tolk_mlir.frontends.torch.known_ops import LOWERINGS, SHIPPED
+
+SHIPPED.update(LOWERINGS)
 
 __all__ = [
     "Result",

@@ -11,8 +11,7 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 from torch.fx.node import map_arg
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.frontends.torch.aten.registry import Result, lowers
-from tolk_mlir.frontends.torch.tensors import dtype_of
+from tolk_mlir.frontends.torch.aten.registry import Result, dtype_of, lowers
 from tolk_mlir.ops import elementwise, nn
 from tolk_mlir.ops.elementwise import isnan
 from tolk_mlir.ops.graph import refuse

@@ -18,12 +18,14 @@ import torch
 
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import Index, Shape
-from tolk_mlir.ops.graph import current
+from tolk_mlir.frontends.torch.known_ops import LOWERINGS, Lowering, names_of
+from tolk_mlir.frontends.torch.tensors import DTYPES
+from tolk_mlir.ops.graph import current, refuse
 from tolk_mlir.ops.values import Value
 
-Lowering = Callable[..., Any]
+__all__ = ["Lowering", "Result", "Storage", "axes_in", "dtype_of", "lowering_of", "lowers", "wrapped"]
+
 _Function = TypeVar("_Function", bound=Lowering)
-LOWERINGS: dict[str, Lowering] = {}
 
 
 class Storage(NamedTuple):
@@ -73,9 +75,13 @@ def lowers(names: str) -> Callable[[_Function], _Function]:
 
 
 def lowering_of(target: object) -> Lowering | None:
-    if not isinstance(target, torch._ops.OpOverload):
-        return None
-    return LOWERINGS.get(str(target)) or LOWERINGS.get(str(target.overloadpacket))
+    return next((LOWERINGS[name] for name in names_of(target) if name in LOWERINGS), None)
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    if dtype not in DTYPES:
+        refuse("dtype", f"{dtype} is not supported")
+    return DTYPES[dtype]
 
 
 def wrapped(position: Index | int, extent: Index) -> Index:
