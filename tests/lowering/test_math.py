@@ -212,3 +212,29 @@ def test_integers(dtype):
         assert powers.tolist() == list(map(wrapped_power, x.tolist(), y.tolist()))
     for exponent in (0, 11):
         np.testing.assert_array_equal(compiled("pow", dtype, constant=exponent)(x), x**exponent)
+
+
+@each_float
+@pytest.mark.parametrize("name", ["exp", "exp2", "log", "tanh"])
+def test_registers_that_go_through_together_keep_their_own_results(name, dtype):
+    x = samples(name, dtype, 500)[0]
+    x = np.resize(np.random.default_rng(0).permutation(x), (len(x) // 28, 28))
+    shape = f"{dtype}[{len(x)}, 28]"
+
+    def run(schedule):
+        return tk.compile(f"""
+            kernel.program @f(%x: {shape}) {{
+              %y = kernel.alloc : {shape}
+              kernel.launch @k(%x, %y)
+              kernel.return %y
+            }}
+            kernel.func @k(%x: in {shape}, %y: out {shape}) axes (i < {len(x)}, j < 28)
+                schedule [{schedule}] {{
+              %0 = kernel.load %x[28*i + j] : {dtype}<i, j>
+              %1 = kernel.apply {name} %0 : {dtype}<i, j>
+              kernel.store %1 to %y[28*i + j]
+            }}""").run(x)[0]
+
+    together = run("tile(j, register 7, vector 4)")
+    assert_right(name, [x], together)
+    assert same_bits(together, run("")).all()

@@ -18,7 +18,7 @@ from tolk_mlir.lowering import arithmetic, shuffles
 from tolk_mlir.lowering.backend import Backend, unsupported
 from tolk_mlir.lowering.builder import Value
 from tolk_mlir.lowering.conversions import cast
-from tolk_mlir.lowering.math import lower_math
+from tolk_mlir.lowering.math import interleaved, lower_math
 from tolk_mlir.lowering.memory import Access, Pointer
 from tolk_mlir.lowering.placement import Placement
 from tolk_mlir.lowering.scans import expand_scan
@@ -145,9 +145,14 @@ class Expansion:
         )
 
     def _apply(self, op: tile.ApplyOp) -> Tile:
+        name, dtype = op.operator.data, named_of(op.operands[-1]).dtype
         operands = [self.tiles[operand] for operand in op.operands]
         # Math functions may branch, which hides repeats of a broadcast operand from the builder.
-        once = cache(partial(self.apply, op.operator.data, named_of(op.operands[-1]).dtype, op.named.dtype))
+        once = cache(partial(self.apply, name, dtype, op.named.dtype))
+        if (most := interleaved(self.b.target, name, dtype)) > 1:
+            values = [operands[0][register] for register in self.dimensions.registers(op.named.axes)]
+            results = shuffles.side_by_side(self.b, once, values, most)
+            return self.dimensions.tile_of(op.named.axes, results)
         return self.dimensions.tile(
             op.named.axes, lambda register: once(*[tile[register] for tile in operands])
         )

@@ -18,6 +18,21 @@ def concatenate(b: Builder, parts: Sequence[Value]) -> Value:
     return parts[0]
 
 
+def side_by_side(
+    b: Builder, function: Callable[[Value], Value], values: Sequence[Value], most: int
+) -> list[Value]:
+    """`function`, which works lane by lane, of each value. Up to `most` vectors go through it as one."""
+    pending, results = [value for value in dict.fromkeys(values) if value.type.lanes > 1], {}
+    while pending:
+        count = 1 << min(len(pending), most).bit_length() - 1
+        parts, pending = pending[:count], pending[count:]
+        whole, lanes = function(concatenate(b, parts)), parts[0].type.lanes
+        results |= {
+            part: b.shuffle(whole, None, range(i * lanes, (i + 1) * lanes)) for i, part in enumerate(parts)
+        }
+    return [results[value] if value in results else function(value) for value in values]
+
+
 def pick(b: Builder, sources: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
     """The vector of the given `(source, lane)` pairs, from sources of one type."""
     used = sorted({source for source, _ in picks})

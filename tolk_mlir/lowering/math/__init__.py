@@ -20,6 +20,7 @@ from tolk_mlir.lowering.math import (
     trigonometry,
 )
 from tolk_mlir.lowering.math.floats import Floats
+from tolk_mlir.targets.description import Target
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "pow": power.power,
@@ -37,8 +38,21 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     },
 }
 
-_INLINE = frozenset(("exp", "exp2", "expm1", "tanh", "sinh", "cosh", "log", "log2", "log1p", "hypot", "pow"))
-"""The rest are long, so each register calls one copy. `pow` decides for itself."""
+_SHORT = frozenset(("exp", "exp2", "expm1", "tanh", "sinh", "cosh", "log", "log2", "log1p"))
+"""These are inlined, as is `hypot`. The rest are long, so each register calls one copy; `pow` decides."""
+
+
+def _is_short(name: str, dtype: DType) -> bool:
+    return name in _SHORT or (name == "erf" and dtype is DType.F32)
+
+
+def interleaved(target: Target, name: str, dtype: DType) -> int:
+    """How many registers should go through the operator as one long vector.
+
+    LLVM then takes each step for all of them in turn, so that a CPU need not look past one whole chain of
+    dependent instructions to find the next. AVX-512's own instructions take only one register.
+    """
+    return 4 if target.family == "cpu" and "avx512f" not in target.features and _is_short(name, dtype) else 1
 
 
 def lower_math(
@@ -54,6 +68,6 @@ def lower_math(
     if dtype.is_integer:
         return {"pow": integers.power, "gcd": integers.gcd}[name](b, dtype, *operands)
     f = Floats(b, operands[0].type, hardware)
-    if name in _INLINE or (name == "erf" and f.single):
+    if _is_short(name, dtype) or name in ("hypot", "pow"):
         return _FUNCTIONS[name](f, *operands)
     return f.call(_FUNCTIONS[name], *operands)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tolk_mlir.lowering.builder import Value
-from tolk_mlir.lowering.math.coefficients import LN2
+from tolk_mlir.lowering.math.coefficients import LN2, POLYNOMIALS
 from tolk_mlir.lowering.math.floats import Floats, pieces
 
 LOG2_E = float(1 / LN2)
@@ -47,8 +47,20 @@ def expm1_near_zero(f: Floats, r: Value) -> Value:
     return f.fma(r * r, f.polynomial("expm1", r), r)
 
 
-def _exp_near_zero(f: Floats, r: Value) -> Value:
-    return f.fma(r, f.polynomial("exp", r), 1.0)
+def _scaled_exp(f: Floats, r: Value, n: Value, bits: Value) -> Value:
+    """`exp(r) * 2**n`. `n` and `bits` are from `nearest`, biased by `f.bias + f.digits`.
+
+    The polynomial is scaled down and the power of two up, so that one product rounds a subnormal result, and
+    is an exact 0 at the lower bound. The few powers that this leaves too large for a float take a branch.
+    """
+    small = f.horner(r, [each * 2.0**-f.digits for each in (1.0, *POLYNOMIALS["exp", f.grade])])
+
+    def huge() -> list[Value]:
+        raised = small * 2.0 ** (f.digits + 2) * f.power_of_two(bits - f.digits - 2)
+        return [f.select(n > f.bias - f.digits, f.select(n > f.bias + 1, math.inf, raised), usual)]
+
+    usual = small * f.power_of_two(bits)
+    return f.b.branch(f.b.any(bits > f.bits(f.const(1.5 * 2.0**f.stored + 2 * f.bias))), huge, [usual])[0]
 
 
 def exp(f: Floats, x: Value) -> Value:
@@ -56,9 +68,9 @@ def exp(f: Floats, x: Value) -> Value:
         return _exp_by_unit(f, x)
     if f.avx512 and f.single:
         return _exp_by_table(f, x)
-    x = in_range(f, x)
-    n, bits = f.nearest(x, LOG2_E, 2 * f.bias)
-    return scale(f, _exp_near_zero(f, f.subtract_multiple(x, n, ln2_parts(f))), n, bits)
+    x = f.at_least(x, (-f.bias - f.digits) / LOG2_E)
+    n, bits = f.nearest(x, LOG2_E, f.bias + f.digits)
+    return _scaled_exp(f, f.subtract_multiple(x, n, ln2_parts(f)), n, bits)
 
 
 def _exp_by_table(f: Floats, x: Value) -> Value:
@@ -85,9 +97,9 @@ def _exp_by_unit(f: Floats, x: Value) -> Value:
 def exp2(f: Floats, x: Value) -> Value:
     if f.has_units:
         return f.unit("ex2.approx", x)
-    x = f.clamp(x, *exponent_bounds(f))
-    n, bits = f.nearest(x, bias=2 * f.bias)
-    return scale(f, _exp_near_zero(f, (x - n) * float(LN2)), n, bits)
+    x = f.at_least(x, -f.bias - f.digits)
+    n, bits = f.nearest(x, bias=f.bias + f.digits)
+    return _scaled_exp(f, (x - n) * float(LN2), n, bits)
 
 
 def _quarter_exp(f: Floats, x: Value) -> tuple[Value, Value]:
