@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
-from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
+from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr, ModuleOp, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from tolk_mlir.algebra.dtypes import DType, Scalar
@@ -26,6 +26,10 @@ _COMPARISONS: dict[str, Callable[[Index], Condition]] = {
     "lt": lambda difference: (-difference - 1,),
     "eq": lambda difference: (difference, -difference),
 }
+
+
+def symbol_names(module: ModuleOp) -> set[str]:
+    return {name.data for op in module.ops if isinstance(name := op.properties.get("sym_name"), StringAttr)}
 
 
 def distinct_name(base: str, taken: set[str]) -> str:

@@ -28,7 +28,7 @@ from tolk_mlir.dialects.provenance import fused
 from tolk_mlir.dialects.tolk import tensor_of
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
 from tolk_mlir.passes.fusion import merge_sort
-from tolk_mlir.passes.fusion.builder import KernelBuilder, distinct_name
+from tolk_mlir.passes.fusion.builder import KernelBuilder, distinct_name, symbol_names
 from tolk_mlir.passes.fusion.emit import GroupEmitter
 from tolk_mlir.passes.fusion.groups import Group
 from tolk_mlir.passes.fusion.network_sort import Network, network_for
@@ -54,7 +54,7 @@ class FusePass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         block = op.body.block
-        names = {str(getattr(each.properties.get("sym_name"), "data", "")) for each in block.ops}
+        names = symbol_names(op)
         for function in [each for each in block.ops if isinstance(each, tolk.FuncOp)]:
             _require_legal(function)
             planner = Planner(function.block, self.max_buffers)

@@ -23,9 +23,9 @@ from tolk_mlir.algebra.index import minimum
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.attributes import ExtentsAttr, IndexAttr
 from tolk_mlir.dialects.named import named_of
-from tolk_mlir.passes.fusion.builder import distinct_name
+from tolk_mlir.passes.fusion.builder import distinct_name, symbol_names
 from tolk_mlir.passes.schedule.outline import Outline
-from tolk_mlir.passes.schedule.panels import is_packed
+from tolk_mlir.passes.schedule.panels import has_short_rows
 
 LARGE_FACTOR = 1 << 18
 _LIMITS = {"one": 1, "few": FEW_ROWS}
@@ -33,8 +33,7 @@ _LIMITS = {"one": 1, "few": FEW_ROWS}
 
 def _symbolic_rows(outline: Outline) -> str | None:
     """The axis of the rows, if the kernel is a product that would gain."""
-    op = outline.reductions[0] if len(outline.reductions) == 1 and not outline.loops else None
-    if not isinstance(op, kernel.ContractOp) or not outline.is_product(op):
+    if (op := outline.sole_product) is None:
         return None
     for rows, weight in zip(outline.own_axes(op), (op.right, op.left), strict=True):
         size = outline.extent(named_of(weight).axes)
@@ -44,7 +43,7 @@ def _symbolic_rows(outline: Outline) -> str | None:
             and int(size) >= LARGE_FACTOR
             and outline.size(rows) > FEW_ROWS
         ):
-            packed = isinstance(weight.owner, kernel.LoadOp) and is_packed(outline, op, weight)
+            packed = isinstance(weight.owner, kernel.LoadOp) and has_short_rows(outline, op, weight)
             return None if packed or outline.extent(rows).is_constant else min(rows)
     return None
 
@@ -55,7 +54,7 @@ class SplitFewRowsPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         launches = [each for plan in op.ops if isinstance(plan, kernel.ProgramOp) for each in plan.block.ops]
-        names = {str(getattr(each.properties.get("sym_name"), "data", "")) for each in op.ops}
+        names = symbol_names(op)
         for function in list(op.ops):
             if not isinstance(function, kernel.FuncOp) or function.schedule.data is not None:
                 continue

@@ -126,6 +126,12 @@ class Outline:
         """Whether each element of both factors is used many times."""
         return all(self.own_axes(op)) and bool(op.axes.data)
 
+    @property
+    def sole_product(self) -> kernel.ContractOp | None:
+        """The matrix product, if that is the kernel's only reduction or loop."""
+        op = self.reductions[0] if len(self.reductions) == 1 and not self.loops else None
+        return op if isinstance(op, kernel.ContractOp) and self.is_product(op) else None
+
     def cone(self, values: Iterable[SSAValue]) -> list[NamedOp]:
         """The ops that compute `values`, in order, down to and including loads, reductions and loops."""
         pending, found = list(values), set()

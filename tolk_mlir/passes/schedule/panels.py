@@ -50,7 +50,7 @@ def _panel(outline: Outline, op: kernel.ContractOp, side: int) -> Panel | None:
     return Panel(op, op.operands[side], load, tuple(columns), str(axis), tuple(within), op.named.axes - axes)
 
 
-def is_packed(outline: Outline, op: kernel.ContractOp, factor: SSAValue) -> bool:
+def has_short_rows(outline: Outline, op: kernel.ContractOp, factor: SSAValue) -> bool:
     """Whether each step of the sum reads a short row of the factor, just after the one before."""
     strides = (load.stride(axis) for load in outline.loads_under(factor) for axis in op.axes.data)
     return any(stride is not None and 1 < stride <= WIDEST_PANEL for stride in strides)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from xdsl.ir import Operation, SSAValue
 
@@ -230,7 +231,7 @@ class Loops:
         """Where the loads along a peeled axis end, if they all end at one place that is known here."""
         loads = [each.op for each in self.writer.outline.accesses if isinstance(each.op, kernel.LoadOp)]
         parts = {part for op in loads for part in op.condition.data if axis in part.variables}
-        if len(parts) != 1 or not self.peels_tiles(axis) or any(op.using for op in loads):
+        if len(parts) != 1 or any(op.using for op in loads):
             return None
         (part,) = parts
         others = part.variables.intersection(self.extents) - {axis}
@@ -247,40 +248,43 @@ class Loops:
         size, extent = layout_size(layout), self.extents[axis]
         pads = padded and not self.peels_tiles(axis) and span.length != self.capacity(axis)
 
-        def run(
-            count: Index,
-            state: State,
-            masked: bool,
-            fixed: tuple[Index, Index] | None = None,
-            first: Index = ZERO,
-            limit: Index | None = None,
-        ) -> State:
+        def run(first: Index, stop: Index, state: State, make: Callable[[Index, Scope], Tile]) -> State:
             def trip(number: Index, scope: Scope, state: State) -> State:
-                start, local = fixed or (span.start + number * size, number * size)
-                tile = self._tile(axis, layout, start, local, innermost([scope, span.scope]))
-                tile.mask = self._inside(axis, tile) if masked else ()
-                tile.spare = pads
-                if limit is not None:
-                    tile.assumed = self.writer.ranges.condition([limit - 1 - tile.start - tile.within])
+                tile = make(number * size, innermost([scope, span.scope]))
                 return body(place.with_tile(axis, tile, scope), state)
 
-            return self.writer.loop(place.scope, f"{axis}_tile", (first, count), state, trip)
+            return self.writer.loop(place.scope, f"{axis}_tile", (first, stop), state, trip)
+
+        def whole(local: Index, scope: Scope) -> Tile:
+            return self._tile(axis, layout, span.start + local, local, scope)
+
+        def masked(local: Index, scope: Scope, start: Index | None = None) -> Tile:
+            tile = self._tile(axis, layout, span.start + local if start is None else start, local, scope)
+            tile.mask, tile.spare = self._inside(axis, tile), pads
+            return tile
+
+        def below(limit: Index, local: Index, scope: Scope) -> Tile:
+            tile = whole(local, scope)
+            tile.assumed = self.writer.ranges.condition([limit - 1 - tile.start - tile.within])
+            return tile
 
         if pads:
-            return run(self.capacity(axis) // size, state, masked=True)
-        if size > 1 and self.schedule.threads == 1 and (limit := self._limit(axis, place)) is not None:
+            return run(ZERO, self.capacity(axis) // size, state, masked)
+        peels = size > 1 and self.schedule.threads == 1 and self.peels_tiles(axis)
+        if peels and (limit := self._limit(axis, place)) is not None:
             sure = maximum(minimum(span.length, limit - span.start), 0) // size
-            state = run(sure, state, masked=False, limit=limit)
-            return run(ceil_div(span.length, size), state, masked=extent % size != 0, first=sure)
+            state = run(ZERO, sure, state, partial(below, limit))
+            return run(sure, ceil_div(span.length, size), state, whole if extent % size == 0 else masked)
         if extent % size == 0 or span.length % size == 0:
-            return run(span.length // size, state, masked=False)
+            return run(ZERO, span.length // size, state, whole)
         if not self.peels_tiles(axis):
-            return run(ceil_div(span.length, size), state, masked=True)
-        state = run(span.length // size, state, masked=False)
+            return run(ZERO, ceil_div(span.length, size), state, masked)
+        state = run(ZERO, span.length // size, state, whole)
         # Only the last block has a remainder, so where that starts is known.
         block = self.schedule.block(axis)
         local = (extent if block is None or span is self.whole[axis] else extent % block) // size * size
-        return run(ceil_div(span.length % size, size), state, True, (extent // size * size, local))
+        rest = ceil_div(span.length % size, size)
+        return run(ZERO, rest, state, lambda _, scope: masked(local, scope, extent // size * size))
 
 
 def _nest(

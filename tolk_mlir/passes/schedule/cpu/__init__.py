@@ -6,7 +6,6 @@ The order of a sum depends on the first three alone, so results are the same on 
 from __future__ import annotations
 
 from tolk_mlir.algebra.actions import Action
-from tolk_mlir.dialects import kernel
 from tolk_mlir.passes.schedule.choose import SchedulePass
 from tolk_mlir.passes.schedule.cpu.attention import plan_attention
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
@@ -21,15 +20,11 @@ def choose(outline: Outline, target: Target, options: SchedulePass) -> tuple[Act
     if not options.optimize:
         return ()
     draft = CpuDraft(outline, target, options)
-    only = outline.reductions[0] if len(outline.reductions) == 1 and not outline.loops else None
+    product = outline.sole_product
     if plan_few_rows(draft):
         pass
-    elif (
-        isinstance(only, kernel.ContractOp)
-        and outline.is_product(only)
-        and set(outline.effects.values()) == {only.named.axes}
-    ):
-        plan_product(draft, only)
+    elif product and set(outline.effects.values()) == {product.named.axes}:
+        plan_product(draft, product)
     elif not plan_attention(draft):
         plan_streams(draft)
         prefetch_short_rows(draft)

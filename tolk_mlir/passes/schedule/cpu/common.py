@@ -28,6 +28,7 @@ class CpuDraft(Draft):
     def __init__(self, outline: Outline, target: Target, options: SchedulePass) -> None:
         super().__init__(outline)
         self.target, self.options = target, options
+        self.vectors_in_line = max(CACHE_LINE // target.vector_bytes, 1)
         self.serial = {loop.axis.data for loop in outline.loops if isinstance(loop, kernel.SerialOp)}
         buffers = map(buffer_of, outline.function.block.args)
         traffic = sum((buffer.size * buffer.dtype.itemsize for buffer in buffers), ZERO)
@@ -101,7 +102,7 @@ class CpuDraft(Draft):
             across = self.transposes(loads, along, lanes)
             own = self.tiles.get(along, ())
             is_vector = bool(own) and own[-1:] == self.vectors(along, lanes, 1)
-            count = max(CACHE_LINE // self.target.vector_bytes, 1) if whole_lines and not across else 1
+            count = self.vectors_in_line if whole_lines and not across else 1
             tiles |= {**across, along: own if is_vector and not across else self.vectors(along, lanes, count)}
         self.staged[value] = tiles
 
@@ -140,7 +141,7 @@ class CpuDraft(Draft):
             self.target.last_cache_bytes,
         )
         # A line that is written in pieces goes slowly enough that even partly cached data does better.
-        least = 2 * cache / (3 if self.target.vector_bytes >= CACHE_LINE else 1)
+        least = 2 * cache / (3 if self.vectors_in_line == 1 else 1)
         large = self._known_traffic >= least and 8 * estimate(buffer.size) * width >= cache
         runs = (self.tile(axis) * width for axis in access.axes if access.stride(axis) == 1)
         return buffer.access == "out" and large and any(run % CACHE_LINE == 0 for run in runs)

@@ -31,7 +31,6 @@ from tolk_mlir.passes.schedule.cpu.register_tile import (
 from tolk_mlir.passes.schedule.draft import digits
 from tolk_mlir.passes.schedule.outline import cost
 from tolk_mlir.passes.schedule.panels import panel_of
-from tolk_mlir.targets.description import CACHE_LINE
 
 WIDEST_PANEL = 4096
 FEW_ROWS = 24
@@ -141,12 +140,12 @@ class _Product:
         """A panel that comes straight from memory is read fastest a few long rows at a time."""
         draft, tile, target = self.draft, self.tile, self.draft.target
         draft.blocks[self.summed[-1]] = STREAMED_DEPTH
-        if target.vector_bytes >= CACHE_LINE:
+        if draft.vectors_in_line == 1:
             name = self.outline.name(tile.panel)
             draft.others.append(Action.of("prefetch", name, self.summed[-1], STREAMED_DEPTH))
         else:
             # The rows may all compete for one set of the cache, so each line is used up at once.
-            vectors, rows = CACHE_LINE // target.vector_bytes, draft.size(tile.row)
+            vectors, rows = draft.vectors_in_line, draft.size(tile.row)
             turns = -(-rows // ((target.vector_registers - 1) // vectors - 1))
             draft.tiles[tile.column] = draft.vectors(tile.column, self.lanes, vectors)
             draft.tiles[tile.row] = digits(-(-rows // turns))

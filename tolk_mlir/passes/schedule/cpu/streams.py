@@ -29,6 +29,7 @@ PREFETCH_BYTES = 6 << 10
 WIDEST_TRANSPOSE = 16
 REUSES = 32
 MANY_ROWS = 32
+ROWS_TOGETHER = 4
 
 
 def plan_streams(draft: CpuDraft) -> None:
@@ -54,7 +55,7 @@ def _tile(draft: CpuDraft, axis: str, lanes: int, vectors: list[str]) -> None:
         # Independent vectors hide latency, but each copy of a long body costs compile time.
         body = sum(cost(op) for op in outline.ops if axis in outline.axes(op))
         body += sum(8 for access in outline.accesses if access.stride(axis) not in (0, 1, -1))
-        most = 4 if body <= 32 else 2 if body <= 128 else 1
+        most = 4 if body <= 64 else 2 if body <= 128 else 1
         kept = any(axis in op.named.axes for op in outline.reductions)
         # In a row that is one tile, each vector of a concatenation computes only its own piece.
         joins = any(isinstance(op, kernel.TestOp) and op.named.axes == {axis} for op in outline.ops)
@@ -62,7 +63,7 @@ def _tile(draft: CpuDraft, axis: str, lanes: int, vectors: list[str]) -> None:
         draft.tiles[axis] = draft.vectors(axis, lanes, 8 if whole else most)
         return
     # A transposing tile writes whole cache lines, and moves along the axis that it reads densely.
-    (other,), count = across, max(CACHE_LINE // draft.target.vector_bytes, 1)
+    (other,), count = across, draft.vectors_in_line
     if count > 1 and draft.leaves_cache and min(draft.size(axis), draft.size(other)) >= 16 * lanes:
         # Memory takes two neighbouring lines much as it takes one.
         across, count = {other: digits(layout_size(across[other]) // 2)}, 2 * count
@@ -74,27 +75,38 @@ def _tile(draft: CpuDraft, axis: str, lanes: int, vectors: list[str]) -> None:
 
 
 def _interleave_rows(draft: CpuDraft, vectors: list[str]) -> None:
-    """Take several rows at once where they share a load, or where one row alone would wait on itself."""
+    """Take several rows at once where they share work, or where one row alone would wait on itself."""
     outline = draft.outline
     rows = [axis for axis in outline.independent if not draft.tiles.get(axis)]
     if not rows or any(isinstance(loop, kernel.FoldOp) for loop in outline.loops):
         return
+    scans = any(loop.results for loop in outline.loops) and not vectors
+    if scans or _sums_gain(draft, rows[-1], vectors):
+        draft.tiles[rows[-1]] = digits(min(ROWS_TOGETHER, draft.size(rows[-1])))
+        draft.tiles |= {axis: draft.vectors(axis, draft.tiles[axis][-1].size, 2) for axis in vectors}
+    elif not vectors and (row := _sharing_indices(draft, rows)):
+        draft.tiles[row] = digits(min(ROWS_TOGETHER, draft.size(row)))
+
+
+def _sums_gain(draft: CpuDraft, row: str, vectors: list[str]) -> bool:
+    """Whether the rows' sums share a load, or are so plain and long that they only wait on memory."""
+    outline = draft.outline
     operands = outline.reductions[0].operands if len(outline.reductions) == 1 else ()
     loads = [load for value in operands for load in outline.loads_under(value)]
     summed = {axis for op in outline.reductions for axis in op.axes.data if axis in vectors}
-    shares = any(rows[-1] not in load.axes and load.axes & summed for load in loads)
-    scans = any(loop.results for loop in outline.loops) and not vectors
-    picks = [op for op in outline.ops if isinstance(op, kernel.PositionOp) and op.named.axes]
-    if picks and not vectors and not outline.loops and len(rows) > 1:
-        # One index, checked once, serves several rows.
-        shared = [axis for axis in rows if all(axis not in op.named.axes for op in picks)]
-        draft.tiles |= {axis: digits(min(4, draft.size(axis))) for axis in shared[-1:]}
+    if draft.options.matrix_vector and any(row not in load.axes and load.axes & summed for load in loads):
+        return True
     # Several streams keep more lines on their way from memory than one does.
-    long_rows = draft.leaves_cache and outline.size(summed) >= TASK_POINTS
-    waits = long_rows and sum(map(cost, outline.ops)) <= 2 and len(loads) == 1
-    if (shares and draft.options.matrix_vector) or scans or (waits and draft.size(rows[-1]) >= MANY_ROWS):
-        draft.tiles[rows[-1]] = digits(min(4, draft.size(rows[-1])))
-        draft.tiles |= {axis: draft.vectors(axis, draft.tiles[axis][-1].size, 2) for axis in vectors}
+    long_rows = draft.leaves_cache and outline.size(summed) >= TASK_POINTS and draft.size(row) >= MANY_ROWS
+    return long_rows and sum(map(cost, outline.ops)) <= 2 and len(loads) == 1
+
+
+def _sharing_indices(draft: CpuDraft, rows: list[str]) -> str | None:
+    """An axis of a gather along which one index, checked once, serves several rows."""
+    outline = draft.outline
+    picks = [op for op in outline.ops if isinstance(op, kernel.PositionOp) and op.named.axes]
+    shared = (axis for axis in reversed(rows) if all(axis not in op.named.axes for op in picks))
+    return next(shared, None) if picks and not outline.loops and len(rows) > 1 else None
 
 
 def _stage_shared(draft: CpuDraft) -> None:

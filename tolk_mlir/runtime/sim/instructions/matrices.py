@@ -97,6 +97,8 @@ _MMA = r"mma\.sync\.aligned"
 @effect(
     rf"{_MMA}\.m(16|8(?=n8k16))n8k(16|32)\.row\.col(\.satfinite)?\.(s32)\.([su]8)\.([su]8)\.s32", together=1
 )
+@effect(rf"{_MMA}\.m(8)n8k(4)\.row\.col()\.(f64)\.(f64)\.(f64)\.f64", together=1)
+@effect(rf"{_MMA}\.m(16)n8k(4|8|16)\.row\.col()\.(f64)\.(f64)\.(f64)\.f64", together=1, since=90)
 def _multiply(
     decoder: Decoder,
     instruction: Instruction,
@@ -109,10 +111,12 @@ def _multiply(
 ) -> Step:
     rows, depth = int(m), int(k) * TYPES[left].itemsize
     sums = rows * 8 * TYPES[result].itemsize
-    if [128 * len(listed(item)) for item in instruction.operands] != [sums, rows * depth, 8 * depth, sums]:
+    bits = 64 if result == "f64" else 32
+    held = [32 * bits // 8 * len(listed(item)) for item in instruction.operands]
+    if held != [sums, rows * depth, 8 * depth, sums]:
         raise Refusal("a fragment has the wrong number of registers")
-    scatter = decoder.targets(instruction.operands[0], "b32")
-    a, b, c = (decoder.sources(operand, "b32") for operand in instruction.operands[1:])
+    scatter = decoder.targets(instruction.operands[0], f"b{bits}")
+    a, b, c = (decoder.sources(operand, f"b{bits}") for operand in instruction.operands[1:])
 
     def step(state: State, lanes: Lanes) -> None:
         lanes.require_whole()
@@ -120,26 +124,5 @@ def _multiply(
             state.launch.counters.tensor_core_instructions += lanes.count // 32
         product = operand_matrix(a(state, lanes), left, rows) @ operand_matrix(b(state, lanes), right, 8).mT
         scatter(state, lanes, accumulate(product, c(state, lanes), result, saturate=bool(saturate)))
-
-    return step
-
-
-@effect(rf"{_MMA}\.m(8)n8k(4)\.row\.col\.f64\.f64\.f64\.f64", together=1)
-@effect(rf"{_MMA}\.m(16)n8k(4|8|16)\.row\.col\.f64\.f64\.f64\.f64", together=1, since=90)
-def _multiply_doubles(decoder: Decoder, instruction: Instruction, m: str, k: str) -> Step:
-    """A block has rows of four elements, as for tf32."""
-    rows, depth = int(m), int(k)
-    sizes = [rows * 8, rows * depth, 8 * depth, rows * 8]
-    if [32 * len(listed(item)) for item in instruction.operands] != sizes:
-        raise Refusal("a fragment has the wrong number of registers")
-    scatter = decoder.targets(instruction.operands[0], "b64")
-    a, b, c = (decoder.sources(operand, "b64") for operand in instruction.operands[1:])
-
-    def step(state: State, lanes: Lanes) -> None:
-        lanes.require_whole()
-        if state.launch.counters:
-            state.launch.counters.tensor_core_instructions += lanes.count // 32
-        left, right = operand_matrix(a(state, lanes), "f64", rows), operand_matrix(b(state, lanes), "f64", 8)
-        scatter(state, lanes, accumulate(left @ right.mT, c(state, lanes), "f64"))
 
     return step
