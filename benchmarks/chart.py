@@ -10,8 +10,8 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
+from benchmarks.catalogue import ALL_ROWS
 from benchmarks.cpu import US
-from benchmarks.fresh_rows import ALL_ROWS
 from benchmarks.rows import CALL
 
 TICKS = (0.5, 1, 2, 4, 8, 16, 32)

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.fresh_rows import ALL_ROWS
+from benchmarks.catalogue import ALL_ROWS
 from benchmarks.measure import store
 from benchmarks.rows import CALL, DENSE, GROUPS
 from benchmarks.runners import RUNNERS

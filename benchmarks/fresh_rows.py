@@ -7,10 +7,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks import rows
-from benchmarks.rows import FRESH, Input
+from benchmarks.rows import FRESH, Input, Row
 
-ALL_ROWS = dict(rows.ROWS)
-_row = partial(rows.row, into=ALL_ROWS)
+ROWS: dict[str, Row] = {}
+_row = partial(rows.row, into=ROWS)
 
 
 def row(name, *inputs, **options):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.fresh_rows import ALL_ROWS
+from benchmarks.catalogue import ALL_ROWS
 from benchmarks.rows import Input, Row, as_list
 from benchmarks.runners import RUNNERS
 

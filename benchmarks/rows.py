@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-FUSED, DENSE, UNTUNED, FRESH, CALL = GROUPS = ("fused", "dense", "untuned", "fresh", "call")
+FUSED, DENSE, UNTUNED, FRESH, THIRD, CALL = GROUPS = ("fused", "dense", "untuned", "fresh", "third", "call")
 
 
 class Input(NamedTuple):

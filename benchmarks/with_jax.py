@@ -107,3 +107,15 @@ def lstm_gates(gates, cell):
 
 def log_density(x, mean, spread):
     return jax.scipy.stats.norm.logpdf(x, mean, spread + 1).sum()
+
+
+def sequence_conv(x, weight):
+    return lax.conv_general_dilated(x, weight, (1,), "VALID")
+
+
+def histogram(counts, indices):
+    return counts.at[indices].add(1)
+
+
+def binary_cross_entropy(logits, labels):
+    return (jax.nn.softplus(logits) - logits * labels).mean()

@@ -152,3 +152,27 @@ def lstm_gates(gates, cell):
 
 def log_density(x, mean, spread):
     return torch.distributions.Normal(mean, spread + 1, validate_args=False).log_prob(x).sum()
+
+
+def sequence_conv(x, weight):
+    return functional.conv1d(x, weight)
+
+
+def median(x):
+    return x.median(-1).values
+
+
+def histogram(counts, indices):
+    return counts + torch.bincount(indices, minlength=len(counts))
+
+
+def binary_cross_entropy(logits, labels):
+    return functional.binary_cross_entropy_with_logits(logits, labels)
+
+
+def pixel_shuffle(x):
+    return functional.pixel_shuffle(x.flatten(1, 3), 3)
+
+
+def take_along(x, indices):
+    return x.gather(-1, indices)
