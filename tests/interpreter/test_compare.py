@@ -205,3 +205,12 @@ def test_an_operator_on_intervals_holds_its_value_on_any_points_in_them(dtype):
                 found = elementwise.apply(operator.name, [hull(DType.of(x.dtype), x) for x in points], result)
                 for point in itertools.product(*points):
                     assert found.contains(scalars.apply(operator.name, point, result)).all(), operator.name
+
+
+@pytest.mark.parametrize(
+    ("large", "result", "allowed"), [(3e30, NAN, True), (3e30, INF, True), (3, NAN, False)]
+)
+def test_a_product_that_is_multiplied_out_may_keep_a_term_that_would_overflow(large, result, allowed):
+    a, b = np.array([[[-large], [INF]]] * 2, f32), np.array([[[large, large], [1, 1]]], f32)
+    module = graph(lambda a, b: ops.sum(a * b, 1), [a, b])
+    assert interpreter.check(module, lambda *_: [np.full((2, 2), result, f32)], [a, b]).ok == allowed

@@ -75,6 +75,12 @@ class Evaluation:
             found = found.including(
                 (operands[0].high == -np.inf) | (operands[1].high == -np.inf), -np.inf, -np.inf
             )
+        if name == "mul" and found.dtype.is_float and _is_multiplied_out(op):
+            # FMA does not round a product, so one that would overflow may still cancel.
+            finite = np.isfinite(operands[0].magnitude) & np.isfinite(operands[1].magnitude)
+            largest = np.finfo(found.low.dtype).max
+            found = found.including(finite & (found.low == np.inf), largest, largest)
+            found = found.including(finite & (found.high == -np.inf), -largest, -largest)
         if name == "eq" and (axes := _searched_axes(op)) is not None:
             alone = (found.high.sum(axes, keepdims=True) == 1) & ~operands[1].nan
             found = replace(found, low=found.low | (found.high & alone))
@@ -159,6 +165,16 @@ class Evaluation:
 
 def _along(axes: Sequence[int]) -> sums.Fold:
     return lambda kind, x: scalars.reduce(kind, x, axes)
+
+
+def _is_multiplied_out(op: tolk.ElementwiseOp) -> bool:
+    """Whether `op` multiplies two views, and is only summed, as in `(a[:, :, None] * b).sum(1)`."""
+    user = op.result.get_user_of_unique_use()
+    while isinstance(user, tolk.ViewOp):
+        user = user.result.get_user_of_unique_use()
+    views = all(isinstance(factor.owner, tolk.ViewOp) for factor in op.operands)
+    summed = isinstance(user, tolk.ReduceOp) and user.kind.data == "add"
+    return views and summed and not op.tensor.dtype.is_narrow_float
 
 
 def _searched_axes(op: Operation) -> tuple[int, ...] | None:
