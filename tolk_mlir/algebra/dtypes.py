@@ -33,6 +33,8 @@ class DType(Enum):
     """It has no infinity: what is too large for it becomes NaN."""
     E5M2 = "e5m2"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every type's hash calls it.
+
     def __init__(self, text: str) -> None:
         self.is_float = "f" in text or text[0] == "e"
         self.is_signed = text[0] == "i"

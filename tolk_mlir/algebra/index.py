@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from tolk_mlir.outcome import CauseAt, Phase, Unsupported
@@ -27,6 +28,7 @@ class Call(str):
     kind: str
     args: tuple[Index, ...]
     depth: int
+    variables: frozenset[str]
 
     def __new__(cls, kind: str, args: tuple[Index, ...]) -> Call:
         if kind in ("floordiv", "mod"):
@@ -38,6 +40,7 @@ class Call(str):
             raise _too_large(f"be over {LONGEST_INDEX:,} characters long")
         self = super().__new__(cls, text)
         self.kind, self.args = kind, args
+        self.variables = frozenset().union(*[arg.variables for arg in args])
         inner = (atom for arg in args for monomial, _ in arg.terms for atom in monomial)
         self.depth = 1 + max((atom.depth for atom in inner if isinstance(atom, Call)), default=0)
         if self.depth > MOST_NESTING:
@@ -56,7 +59,7 @@ class Index:
     def __init__(self, terms: tuple[tuple[Monomial, int], ...], offset: int) -> None:
         self.terms = terms
         self.offset = offset
-        self._hash = hash((terms, offset)) if terms else hash(offset)
+        self._hash: int | None = None
         self._variables: frozenset[str] | None = None
 
     @staticmethod
@@ -64,12 +67,13 @@ class Index:
         return value if isinstance(value, Index) else Index((), int(value))
 
     @staticmethod
+    @lru_cache(4096, typed=True)
     def var(name: str) -> Index:
         return Index((((name,), 1),), 0)
 
     @staticmethod
     def from_terms(terms: Mapping[Monomial, int], offset: int = 0) -> Index:
-        kept = sorted(term for term in terms.items() if term[1] and term[0])
+        kept = sorted([term for term in terms.items() if term[1] and term[0]])
         return Index(tuple(kept), offset + terms.get((), 0))
 
     @property
@@ -88,8 +92,8 @@ class Index:
     @property
     def variables(self) -> frozenset[str]:
         if self._variables is None:
-            self._variables = frozenset(
-                name for monomial, _ in self.terms for atom in monomial for name in variables_of(atom)
+            self._variables = frozenset().union(
+                *[variables_of(atom) for monomial, _ in self.terms for atom in monomial]
             )
         return self._variables
 
@@ -110,8 +114,14 @@ class Index:
 
     def stride(self, name: str) -> Index | None:
         """How much this grows when `name` grows by one, or None if it is not linear in `name`."""
+        if name not in self.variables and not isinstance(name, Call):
+            return ZERO
         found: dict[Monomial, int] = {}
         for monomial, coefficient in self.terms:
+            if len(monomial) == 1 and type(monomial[0]) is str:
+                if monomial[0] == name:
+                    found[()] = coefficient
+                continue
             rest = tuple(atom for atom in monomial if atom != name)
             if len(monomial) - len(rest) > 1 or any(name in variables_of(atom) for atom in rest):
                 return None
@@ -150,12 +160,10 @@ class Index:
         terms: dict[Monomial, int] = {}
         offset = self.offset
         for monomial, coefficient in self.terms:
-            values = [replace(atom) for atom in monomial]
-            if all(value is None for value in values):
+            term = replace(monomial[0]) if len(monomial) == 1 else _map_product(monomial, replace)
+            if term is None:
                 terms[monomial] = terms.get(monomial, 0) + coefficient
                 continue
-            factors = [Index.var(a) if v is None else v for a, v in zip(monomial, values, strict=True)]
-            term = factors[0] if len(factors) == 1 else product(factors)
             offset += coefficient * term.offset
             for inner, scale in term.terms:
                 terms[inner] = terms.get(inner, 0) + coefficient * scale
@@ -205,7 +213,8 @@ class Index:
         return sum((product(map(atom, atoms)) * scale for scale, *atoms in data[1:]), Index.of(data[0]))
 
     def __add__(self, other: IndexLike) -> Index:
-        other = Index.of(other)
+        if not isinstance(other, Index):
+            return Index(self.terms, self.offset + int(other))
         if not other.terms or not self.terms:
             return Index(self.terms or other.terms, self.offset + other.offset)
         terms = dict(self.terms)
@@ -292,6 +301,8 @@ class Index:
         return not self.terms and self.offset == other
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash((self.terms, self.offset)) if self.terms else hash(self.offset)
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -332,9 +343,16 @@ def is_tangled(position: Iterable[Index]) -> bool:
 
 
 def variables_of(atom: str) -> frozenset[str]:
-    if isinstance(atom, Call):
-        return frozenset().union(*(arg.variables for arg in atom.args))
-    return frozenset((atom,))
+    return atom.variables if isinstance(atom, Call) else frozenset((atom,))
+
+
+def _map_product(monomial: Monomial, replace: Callable[[str], Index | None]) -> Index | None:
+    values = list(map(replace, monomial))
+    if all(value is None for value in values):
+        return None
+    return product(
+        Index.var(atom) if new is None else new for atom, new in zip(monomial, values, strict=True)
+    )
 
 
 def _without(monomial: Monomial, factor: Monomial) -> Monomial | None:
