@@ -7,6 +7,7 @@ what follows. A failure is never cached, and neither is a result whose key is in
 from __future__ import annotations
 
 import time
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
@@ -19,7 +20,7 @@ from tolk_mlir.cache.identity import digest_of
 from tolk_mlir.cache.keys import Fingerprint, compilation_key
 from tolk_mlir.cache.table import GRAPHS, PROGRAMS
 from tolk_mlir.dialects.locations import location_of
-from tolk_mlir.driver.backends import backend_of
+from tolk_mlir.driver.backends import BACKENDS, backend_of
 from tolk_mlir.driver.fallback import SCHEDULE, fall_back
 from tolk_mlir.driver.pipeline import Pipeline, Step
 from tolk_mlir.driver.report import show_stage
@@ -27,12 +28,13 @@ from tolk_mlir.driver.stages import entry_of, passes_to, require_lowered, run_pa
 from tolk_mlir.driver.text import new_context, parse_module, print_module
 from tolk_mlir.driver.verify import verify
 from tolk_mlir.driver.watching import is_watched, watching
+from tolk_mlir.lowering import early
 from tolk_mlir.outcome import Location, Phase, tag
 from tolk_mlir.support import debug, remarks
 from tolk_mlir.support.remarks import Remark
 from tolk_mlir.targets import Target
 
-SEARCH, SET = "kernel-search", "kernel-set-schedules"
+SEARCH, SET, LOWER = "kernel-search", "kernel-set-schedules", "tile-to-llvm"
 
 
 class NotCached(RuntimeError):
@@ -80,7 +82,7 @@ class Compilation:
             return program, found
         if settings.ASSERT_COMPILE.value:
             raise NotCached("ASSERT_COMPILE is on, and this program is not in the cache")
-        with remarks.collect() as found, REPORTS.collect() as self.reports:
+        with remarks.collect() as found, REPORTS.collect() as self.reports, self._overlap():
             module = self._lower(self.pipeline)
             with tag(Phase.BACKEND_CODEGEN):
                 program = backend_of(self.target).build_program(module, self.target)
@@ -90,6 +92,18 @@ class Compilation:
             self.is_cached = True
         self._summarise(program, "compiled", start)
         return program, found
+
+    def _overlap(self) -> AbstractContextManager[object]:
+        names = self.pipeline.names
+        # A search lowers candidates too, and times them on every core.
+        if (
+            settings.PARALLEL.value < 2
+            or names[-1:] != [LOWER]
+            or SEARCH in names
+            or self.target.family not in BACKENDS
+        ):
+            return nullcontext()
+        return early.Session(self.target, backend_of(self.target).emit_kernel)
 
     def _summarise(self, program: Program, how: str, start: float) -> None:
         if settings.DEBUG.value >= debug.SUMMARIES:

@@ -14,12 +14,15 @@ from tolk_mlir.lowering.program import assemble, compile_kernels, llvm_ir
 from tolk_mlir.lowering.support import support_object
 from tolk_mlir.targets.description import Target
 
-__all__ = ["assembly", "build_program", "llvm_ir"]
+__all__ = ["assembly", "build_program", "emit_kernel", "llvm_ir"]
+
+
+emit_kernel = emit_object
 
 
 def build_program(module: ModuleOp, target: Target) -> Program:
     check_legal(module, target)
-    program = assemble(module, target, partial(emit_object, target=target))
+    program = assemble(module, target, partial(emit_kernel, target=target))
     return replace(program, support=support_object(target.triple), features=tuple(sorted(target.features)))
 
 

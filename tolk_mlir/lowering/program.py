@@ -18,6 +18,7 @@ from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.attributes import BufferType, IndexAttr, NamesAttr
 from tolk_mlir.dialects.functions import tensor_of
 from tolk_mlir.dialects.locations import location_of
+from tolk_mlir.lowering import early
 from tolk_mlir.lowering.foreign import OUR_OWN, compile_apart
 from tolk_mlir.lowering.printer import print_llvm
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
@@ -60,13 +61,9 @@ def symbol_name(name: str) -> str:
     return plain if plain[:1].isalpha() else f"kernel{plain}"
 
 
-def kernel_texts(module: ModuleOp, target: Target) -> dict[str, str]:
-    """For each kernel, by its name in the module, the LLVM module that is compiled for it."""
-    symbols = _symbols(module, target)
-    kernels = [
-        op for op in symbols.values() if isinstance(op, llvm.FuncOp) and "kernel.tasks" in op.attributes
-    ]
-    return {op.sym_name.data: print_llvm([op], symbols, symbol_name(op.sym_name.data)) for op in kernels}
+def kernel_text(function: llvm.FuncOp, symbols: Mapping[str, Operation]) -> str:
+    """The LLVM module that is compiled for one kernel."""
+    return print_llvm([function], symbols, symbol_name(function.sym_name.data))
 
 
 def llvm_ir(module: ModuleOp, target: Target) -> str:
@@ -76,13 +73,29 @@ def llvm_ir(module: ModuleOp, target: Target) -> str:
     return f'target triple = "{target.triple}"\n{print_llvm(functions, symbols)}'
 
 
-def compile_kernels(module: ModuleOp, target: Target, compile_text: Callable[[str], R]) -> dict[str, R]:
-    """What `compile_text`, which must pickle, makes of each kernel's LLVM text."""
-    texts = kernel_texts(module, target)
+def compile_kernels(
+    module: ModuleOp,
+    target: Target,
+    compile_text: Callable[[str], R],
+    take: Callable[[Operation], early.Offered[R] | None] = lambda _: None,
+) -> dict[str, R]:
+    """What `compile_text`, which must pickle, makes of each kernel's LLVM text. `take` may have begun it."""
+    symbols = _symbols(module, target)
+    kernels = {
+        name: op
+        for name, op in symbols.items()
+        if isinstance(op, llvm.FuncOp) and "kernel.tasks" in op.attributes
+    }
     if module not in OUR_OWN:
-        return compile_apart(module, texts, compile_text)
+        return compile_apart(
+            module, {name: kernel_text(op, symbols) for name, op in kernels.items()}, compile_text
+        )
+    # From the last, so that the thread which has begun on them stays busy with the first.
+    work = {name: take(op) or (kernel_text(op, symbols), None) for name, op in reversed(kernels.items())}
+    texts = {name: text for name, (text, begun) in work.items() if begun is None}
     processes = min(settings.PARALLEL.value, sum(map(len, texts.values())) // TEXT_PER_PROCESS)
-    return dict(zip(texts, map_in_processes(compile_text, list(texts.values()), processes), strict=True))
+    codes = dict(zip(texts, map_in_processes(compile_text, list(texts.values()), processes), strict=True))
+    return {name: begun.result() if (begun := work[name][1]) else codes[name] for name in kernels}
 
 
 def assemble(module: ModuleOp, target: Target, compile_text: Callable[[str], bytes]) -> Program:
@@ -91,7 +104,7 @@ def assemble(module: ModuleOp, target: Target, compile_text: Callable[[str], byt
     if len(plans) != 1:
         raise _invalid(f"a module needs exactly one kernel.program, not {len(plans)}")
     (plan,) = plans
-    symbols, codes = _symbols(module, target), compile_kernels(module, target, compile_text)
+    symbols, codes = _symbols(module, target), compile_kernels(module, target, compile_text, early.take)
     buffers, constants, arena = _buffers(plan)
     numbers = {value: number for number, value in enumerate(buffers)}
     kernels: dict[str, tuple[int, Kernel]] = {}

@@ -10,9 +10,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 
 from xdsl.context import Context
+from xdsl.dialects import llvm
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
@@ -22,10 +24,11 @@ from tolk_mlir.dialects import kernel, tile
 from tolk_mlir.dialects.attributes import IndexAttr, NamesAttr
 from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.dialects.named import buffer_of
+from tolk_mlir.lowering import early
 from tolk_mlir.lowering.backend import Backend
 from tolk_mlir.lowering.expansion import Expansion
 from tolk_mlir.lowering.foreign import OUR_OWN
-from tolk_mlir.lowering.program import TARGET
+from tolk_mlir.lowering.program import TARGET, kernel_text
 from tolk_mlir.lowering.work import estimate_work
 from tolk_mlir.outcome import located
 from tolk_mlir.targets import get_target
@@ -65,7 +68,10 @@ class TileToLLVMPass(ModulePass):
             name = lowered.setdefault((aligned, _structure(function)), function.sym_name)
             if name is function.sym_name:
                 with located(location_of(function)):
-                    op.body.block.insert_op_before(self._lower(function, aligned, shared), function)
+                    made = self._lower(function, aligned, shared)
+                    op.body.block.insert_op_before(made, function)
+                    if function is not functions[-1]:
+                        early.offer(made, get_target(self.target), partial(kernel_text, made, shared))
             for launch in own:
                 launch.kernel = name
             op.body.block.erase_op(function)
@@ -74,7 +80,7 @@ class TileToLLVMPass(ModulePass):
 
     def _lower(
         self, function: tile.FuncOp, aligned: tuple[bool, ...], shared: dict[str, Operation]
-    ) -> Operation:
+    ) -> llvm.FuncOp:
         target, sizes = get_target(self.target), tuple(sorted(function.symbols()))
         module, name = _BACKENDS[target.family]
         backend: Backend = getattr(import_module(module), name)(function, sizes, target)

@@ -18,12 +18,12 @@ from tolk_mlir.lowering.program import llvm_ir
 from tolk_mlir.targets.description import Target
 from tolk_mlir.targets.gpu import GpuTarget
 
-__all__ = ["assembly", "build_program", "llvm_ir"]
+__all__ = ["assembly", "build_program", "emit_kernel", "llvm_ir"]
 
 
 def build_program(module: ModuleOp, target: Target) -> Program:
     _require_instructions(module, target)
-    built = program.assemble(module, target, partial(_emit_ptx, target=target))
+    built = program.assemble(module, target, partial(emit_kernel, target=target))
     functions = {
         program.symbol_name(op.sym_name.data): op for op in module.ops if isinstance(op, llvm.FuncOp)
     }
@@ -33,7 +33,7 @@ def build_program(module: ModuleOp, target: Target) -> Program:
     return replace(built, kernels=tuple(kernels))
 
 
-def _emit_ptx(text: str, target: Target) -> bytes:
+def emit_kernel(text: str, target: Target) -> bytes:
     return emit_assembly(text, target).encode()
 
 
