@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -55,20 +56,23 @@ class DType(Enum):
     @staticmethod
     def of(dtype: DType | npt.DTypeLike) -> DType:
         """The type of a NumPy dtype in either byte order. Raises `KeyError` for one that we lack."""
-        return dtype if isinstance(dtype, DType) else _OF_NUMPY[np.dtype(dtype).newbyteorder("=")]
+        if isinstance(dtype, DType):
+            return dtype
+        numpy = np.dtype(dtype)
+        return _OF_NUMPY[numpy if numpy.isnative else numpy.newbyteorder("=")]
 
     @property
     def computed_as(self) -> DType:
         """The type that arithmetic on this one is carried out in."""
         return DType.F32 if self.is_narrow_float else self
 
-    @property
+    @cached_property
     def lowest(self) -> Scalar:
         if self.is_float:
             return -self.highest
         return int(np.iinfo(self.numpy).min) if self.is_integer else False
 
-    @property
+    @cached_property
     def highest(self) -> Scalar:
         if self.is_float:
             return 448.0 if self is DType.E4M3 else np.inf

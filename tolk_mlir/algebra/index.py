@@ -255,40 +255,10 @@ class Index:
 
     def __floordiv__(self, other: IndexLike) -> Index:
         """Rounds down. A divisor is never negative; dividing by one that turns out to be zero gives zero."""
-        divisor = Index.of(other)
-        if divisor == 0:
-            return ZERO
-        if divisor.is_constant and divisor.offset < 0:
-            return -self // -divisor
-        quotient, rest = self.divide_terms(divisor)
-        if rest == 0 or (rest.is_constant and divisor.is_constant):
-            return quotient
-        if divisor.is_constant:
-            common = math.gcd(divisor.offset, *(coefficient for _, coefficient in rest.terms))
-            if common > 1:
-                return quotient + (rest // common) // (divisor.offset // common)
-        inner = rest.atom
-        if isinstance(inner, Call) and inner.kind == "floordiv":
-            return quotient + inner.args[0] // (inner.args[1] * divisor)
-        return quotient + Index.var(Call("floordiv", (rest, divisor)))
+        return _quotient(self, Index.of(other))
 
     def __mod__(self, other: IndexLike) -> Index:
-        divisor = Index.of(other)
-        if divisor == 0:
-            return ZERO
-        if divisor.is_constant and divisor.offset < 0:
-            return -(-self % -divisor)
-        _, rest = self.divide_terms(divisor)
-        if rest == 0 or (rest.is_constant and divisor.is_constant):
-            return rest
-        if divisor.is_constant:
-            common = math.gcd(divisor.offset, *(coefficient for _, coefficient in rest.terms))
-            if common > 1:
-                return (rest // common) % (divisor.offset // common) * common + rest.offset % common
-        inner = rest.atom
-        if isinstance(inner, Call) and inner.kind == "mod" and inner.args[1].divide_terms(divisor)[1] == 0:
-            return inner.args[0] % divisor
-        return Index.var(Call("mod", (rest, divisor)))
+        return _remainder(self, Index.of(other))
 
     def __int__(self) -> int:
         if self.terms:
@@ -331,6 +301,44 @@ Condition = tuple[Index, ...]
 ZERO = Index((), 0)
 ONE = Index((), 1)
 NEVER: Condition = (Index((), -1),)
+
+
+@lru_cache(4096)
+def _quotient(value: Index, divisor: Index) -> Index:
+    if divisor == 0:
+        return ZERO
+    if divisor.is_constant and divisor.offset < 0:
+        return -value // -divisor
+    quotient, rest = value.divide_terms(divisor)
+    if rest == 0 or (rest.is_constant and divisor.is_constant):
+        return quotient
+    if divisor.is_constant:
+        common = math.gcd(divisor.offset, *(coefficient for _, coefficient in rest.terms))
+        if common > 1:
+            return quotient + (rest // common) // (divisor.offset // common)
+    inner = rest.atom
+    if isinstance(inner, Call) and inner.kind == "floordiv":
+        return quotient + inner.args[0] // (inner.args[1] * divisor)
+    return quotient + Index.var(Call("floordiv", (rest, divisor)))
+
+
+@lru_cache(4096)
+def _remainder(value: Index, divisor: Index) -> Index:
+    if divisor == 0:
+        return ZERO
+    if divisor.is_constant and divisor.offset < 0:
+        return -(-value % -divisor)
+    _, rest = value.divide_terms(divisor)
+    if rest == 0 or (rest.is_constant and divisor.is_constant):
+        return rest
+    if divisor.is_constant:
+        common = math.gcd(divisor.offset, *(coefficient for _, coefficient in rest.terms))
+        if common > 1:
+            return (rest // common) % (divisor.offset // common) * common + rest.offset % common
+    inner = rest.atom
+    if isinstance(inner, Call) and inner.kind == "mod" and inner.args[1].divide_terms(divisor)[1] == 0:
+        return inner.args[0] % divisor
+    return Index.var(Call("mod", (rest, divisor)))
 
 
 def _too_large(how: str) -> CauseAt:
@@ -427,6 +435,11 @@ def call(kind: str, args: Sequence[Index]) -> Index:
 
 def row_major(shape: Sequence[IndexLike], position: Sequence[IndexLike]) -> Index:
     """The offset of `position` in a dense array."""
+    return _row_major(tuple(shape), tuple(position))
+
+
+@lru_cache(4096)
+def _row_major(shape: tuple[IndexLike, ...], position: tuple[IndexLike, ...]) -> Index:
     offset = ZERO
     for extent, coordinate in zip(shape, position, strict=True):
         offset = offset * extent + coordinate

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from tolk_mlir.algebra.index import (
     NEVER,
@@ -150,9 +151,10 @@ class Ranges:
                 yield rest * divisor + numerator * coefficient + divisor - 1
 
     def simplify(self, value: Index) -> Index:
-        if not any(isinstance(atom, Call) for monomial, _ in value.terms for atom in monomial):
-            return value
-        return _recombine(value.map_atoms(self._simplify_atom))
+        for monomial, _ in value.terms:
+            if Call in map(type, monomial):
+                return _recombine(value.map_atoms(self._simplify_atom))
+        return value
 
     def _simplify_atom(self, atom: str) -> Index | None:
         if not isinstance(atom, Call):
@@ -215,6 +217,7 @@ class Ranges:
         return tuple(Index(terms, offset) for terms, offset in sorted(tightest.items()))
 
 
+@lru_cache(4096)
 def _recombine(value: Index) -> Index:
     """Turn `c*d*(a floordiv d) + c*(a mod d)` back into `c*a`, as a reshape and its inverse leave it."""
     for monomial, coefficient in value.terms:

@@ -10,8 +10,8 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterable
-from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, TypeVar, cast
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -61,6 +61,14 @@ class TextAttr(Data[T]):
     """The value that optional syntax leaves out."""
 
     @classmethod
+    def new(cls, params: Any) -> Self:
+        """As xDSL's, but in one call, since most ops take several attributes."""
+        attribute = object.__new__(cls)
+        object.__setattr__(attribute, "data", params)
+        attribute.verify()
+        return attribute
+
+    @classmethod
     def read(cls, parser: AttrParser) -> T:
         raise NotImplementedError
 
@@ -95,13 +103,16 @@ class ComparisonsAttr(TextAttr[T]):
         printer.print_string(f"<{_quoted(self.write())}>")
 
 
+_size_of = lru_cache(1024)(product)
+
+
 class Tensor(NamedTuple):
     dtype: DType
     shape: Shape
 
     @property
     def size(self) -> Index:
-        return product(self.shape)
+        return _size_of(self.shape)
 
     def excess(self) -> str | None:
         """How it passes a limit, if it does."""
@@ -143,7 +154,7 @@ class Buffer(NamedTuple):
 
     @property
     def size(self) -> Index:
-        return product(self.shape)
+        return _size_of(self.shape)
 
     def __str__(self) -> str:
         return f"{self.access} {Tensor(self.dtype, self.shape)}"

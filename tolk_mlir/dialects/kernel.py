@@ -72,7 +72,7 @@ class ProgramOp(EntryOp):
         require(isinstance(self.block.last_op, ReturnOp), "a program must end with kernel.return")
         module = self.parent_block()
         names = {op.properties.get("sym_name"): op for op in module.ops} if module else {}
-        symbols = self.symbols
+        symbols, launched = self.symbols, set[Operation]()
         for op in self.block.ops:
             require(
                 isinstance(op, AllocOp | DenseOp | LaunchOp | ReturnOp), f"{op.name} cannot be in a program"
@@ -80,7 +80,10 @@ class ProgramOp(EntryOp):
             if isinstance(op, LaunchOp):
                 require(names.get(op.kernel, self) is not self, f"there is no kernel @{op.kernel.data}")
                 if isinstance(function := names[op.kernel], named.KernelBase):
-                    op.require_fits(function, symbols)
+                    op.require_fits(function)
+                    if function not in launched:
+                        require_symbols(map(Index.var, function.symbols()), symbols | {ROUND})
+                    launched.add(function)
 
 
 @irdl_op_definition
@@ -110,17 +113,17 @@ class LaunchOp(SyntaxOp):
     buffers = var_operand_def(TensorType)
     repeat = prop_def(IndexAttr)
 
-    def require_fits(self, function: named.KernelBase, symbols: frozenset[str]) -> None:
+    def require_fits(self, function: named.KernelBase) -> None:
         name, parameters = self.kernel.data, function.block.args
         require(len(parameters) == len(self.operands), f"@{name} takes {len(parameters)} buffers")
         for operand, parameter in zip(self.operands, parameters, strict=True):
             tensor, buffer = tensor_of(operand), buffer_of(parameter)
             same_size = tensor.size == buffer.size or (tensor.size - buffer.size).calls()
-            require(tensor.dtype is buffer.dtype and same_size, f"@{name} takes {buffer}, not {tensor}")
+            if tensor.dtype is not buffer.dtype or not same_size:
+                require(False, f"@{name} takes {buffer}, not {tensor}")
             if buffer.access != "in":
                 require(not isinstance(operand.owner, DenseOp), f"@{name} writes to a constant")
                 require(self.operands.count(operand) == 1, f"@{name} is given a buffer that it writes twice")
-        require_symbols(map(Index.var, function.symbols()), symbols | {ROUND})
 
 
 @irdl_op_definition

@@ -42,6 +42,8 @@ from tolk_mlir.dialects.attributes import (
 from tolk_mlir.dialects.functions import FunctionOp, require_reduction, require_scalar
 from tolk_mlir.dialects.syntax import SyntaxOp, require
 
+_NO_AXES = frozenset[str]()
+
 
 def named_of(value: SSAValue) -> Named:
     assert isinstance(value.type, NamedType)
@@ -55,7 +57,7 @@ def buffer_of(value: SSAValue) -> Buffer:
 
 def axes_of(values: Iterable[SSAValue]) -> frozenset[str]:
     """The axes that any of `values` has. Buffers have none."""
-    return frozenset().union(*(value.type.data.axes for value in values if isinstance(value.type, NamedType)))
+    return _NO_AXES.union(*[value.type.data.axes for value in values if type(value.type) is NamedType])
 
 
 class KernelBase(FunctionOp):

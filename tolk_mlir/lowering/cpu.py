@@ -22,8 +22,10 @@ emit_kernel = emit_object
 
 def build_program(module: ModuleOp, target: Target) -> Program:
     check_legal(module, target)
+    # First, while LLVM may still be at work on the kernels.
+    support = support_object(target.triple)
     program = assemble(module, target, partial(emit_kernel, target=target))
-    return replace(program, support=support_object(target.triple), features=tuple(sorted(target.features)))
+    return replace(program, support=support, features=tuple(sorted(target.features)))
 
 
 def assembly(module: ModuleOp, target: Target) -> str:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Hashable, Iterable
 from itertools import groupby
 
-from tolk_mlir.algebra.index import NEVER, Call, Condition, Index, Monomial, variables_of
+from tolk_mlir.algebra.index import NEVER, ZERO, Call, Condition, Index, Monomial, variables_of
 from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.lowering.builder import Builder, Value
 from tolk_mlir.lowering.types import I1, I32, I64, Type
@@ -53,8 +53,10 @@ class Indices:
 
     def element(self, lanes: int) -> Index:
         if lanes == 1:
-            return Index.of(0)
+            return ZERO
         name = f"#element{lanes}"
+        if name in self._elements:
+            return Index.var(name)
         self._elements[name] = lanes
         self._varying.add(name)
         return self.ranges.declare(name, lanes)

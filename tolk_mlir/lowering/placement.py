@@ -62,7 +62,7 @@ class Placement:
         )
 
     def test(self, condition: Condition, point: Point) -> tuple[Value, Value]:
-        return self.indices.test(tuple(self.index(part, point) for part in condition))
+        return self.indices.test(condition and tuple([self.index(part, point) for part in condition]))
 
     def holds(self, condition: Condition, point: Point) -> Value:
         guard, mask = self.test(condition, point)

@@ -14,7 +14,7 @@ from typing import Any
 from xdsl.dialects import builtin, llvm
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
-from tolk_mlir.dialects import llvm_extra, nvvm
+from tolk_mlir.dialects import llvm_extra
 from tolk_mlir.outcome import CauseAt, Phase, Unsupported
 
 KERNEL = "nvvm.kernel"
@@ -108,7 +108,7 @@ class _Printer:
         return _FLOATS[type_]
 
     def typed(self, *values: SSAValue) -> str:
-        return ", ".join([self.with_types[value] for value in values])
+        return ", ".join(map(self.with_types.__getitem__, values))
 
     def symbol(self, name: str) -> str:
         if name not in self.reached:
@@ -178,8 +178,8 @@ class _Printer:
                 ]
                 self.lines.append(f"  {self.names[arg]} = phi {self.type(arg.type)} {', '.join(edges)}")
             for op in block.ops:
-                if op.name in _INSTRUCTIONS:
-                    text = _INSTRUCTIONS[op.name](self, op)
+                if write := _INSTRUCTIONS.get(op.name, _nvvm if op.name.startswith("nvvm.") else None):
+                    text = write(self, op)
                     self.lines.append(
                         f"  {self.names[op.results[0]]} = {text}" if op.results else f"  {text}"
                     )
@@ -316,7 +316,6 @@ _INSTRUCTIONS: dict[str, Callable[[_Printer, Any], str]] = {
     "llvm.call": _call,
     "llvm.call_intrinsic": lambda p, op: p.call(op, "@" + _quoted(op.properties["intrin"].data), op.operands),
     "llvm.inline_asm": _asm,
-    **dict.fromkeys(nvvm.OPS, _nvvm),
     "llvm.return": lambda p, op: f"ret {p.typed(*op.operands) or 'void'}",
     "llvm.br": lambda p, op: f"br label {p.names[op.successor]}",
     "llvm.cond_br": lambda p, op: (

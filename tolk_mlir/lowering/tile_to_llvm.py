@@ -70,7 +70,7 @@ class TileToLLVMPass(ModulePass):
                 with located(location_of(function)):
                     made = self._lower(function, aligned, shared)
                     op.body.block.insert_op_before(made, function)
-                    if function is not functions[-1]:
+                    if len(functions) > 1:
                         early.offer(made, get_target(self.target), partial(kernel_text, made, shared))
             for launch in own:
                 launch.kernel = name

@@ -8,6 +8,7 @@ integers to DEFAULT_FLOAT.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -214,6 +215,8 @@ def conform(x: Value, shape: Shape) -> Value:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    if shapes and shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
     graph = current()
     result = list(max([(), *shapes], key=lambda shape: len(shape)))
     for shape in shapes:
@@ -231,12 +234,17 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
+@lru_cache(256)
+def _cannot_broadcast(source: Shape, target: Shape) -> str:
+    return f"could not broadcast input array from shape {source} into shape {target}"
+
+
 def broadcast_to(x: Operand, shape: Sizes) -> Value:
     value = lift(x)
     if shape is value.shape or (target := checked_shape(shape)) == value.shape:
         return value
     graph, own = current(), []
-    message = f"could not broadcast input array from shape {value.shape} into shape {target}"
+    message = _cannot_broadcast(value.shape, target)
     if value.ndim > len(target):
         raise ValueError(message)
     for extent, wanted in zip(value.shape, target[len(target) - value.ndim :], strict=True):
@@ -262,7 +270,7 @@ def promoted(operands: Sequence[Operand]) -> DType:
 def common_shape(operands: Sequence[Operand]) -> Shape:
     """The shape of an elementwise op's result. Its operands are values or numbers."""
     shapes = [item.shape for item in operands if type(item) is Value]
-    if len(set(shapes)) > 1 and not current().depth and settings.DISALLOW_BROADCAST.value:
+    if settings.DISALLOW_BROADCAST.value and len(set(shapes)) > 1 and not current().depth:
         listed = " and ".join(map(str, shapes))
         refuse("broadcast", f"DISALLOW_BROADCAST is on, and the shapes {listed} differ: use broadcast_to")
     return broadcast_shapes(*shapes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 
 from xdsl.irdl import result_def, traits_def
 from xdsl.traits import Pure
@@ -19,6 +20,7 @@ def coordinate(axis: int) -> str:
     return f"d{axis}"
 
 
+@cache
 def coordinates(rank: int) -> tuple[Index, ...]:
     return tuple(Index.var(coordinate(axis)) for axis in range(rank))
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -49,6 +50,13 @@ def unsupported(name: str, operands: Any, hint: str = "") -> NoReturn:
     active().need_contents([item.as_value(None) for item in traced_in(operands)], name, detail)
 
 
+@lru_cache(1024)
+def _place_of_out(key: Any, count: int, *words: str) -> int | str | None:
+    """Raises `TypeError` unless the handler takes so many arguments, and these keywords."""
+    bound = FUNCTIONS[key][1].bind(*range(count), **{word: word for word in words})
+    return bound.arguments.get("out")
+
+
 def _call(key: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     trace = active()
     if key not in FUNCTIONS:
@@ -61,13 +69,13 @@ def _call(key: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     given = {word: item for word, item in kwargs.items() if item is not np._NoValue}
     out = None if "out" in signature.parameters else given.pop("out", None)
     try:
-        bound = signature.bind(*args, **given)
+        place = _place_of_out(key, len(args), *given)
     except TypeError as error:
         unsupported(f"this call of {name}", (args, kwargs), str(error))
-    if not isinstance(key, str) and bound.arguments.get("out") is not None:
-        out = bound.arguments["out"]
+    if not isinstance(key, str) and place is not None:
+        out = given[place] if isinstance(place, str) else args[place]
     with nullcontext() if key in _ELEMENTWISE else trace.composite():
-        result = handler(*bound.args, **bound.kwargs)
+        result = handler(*args, **given)
     ordered = all(getattr(item, "ordered", True) for item in traced_in((args, given)))
 
     def present(item: Any) -> Any:

@@ -6,7 +6,10 @@ with record() as runs:
 print(runs[0].lowered.text("kernel"))
 """
 
-from tolk_mlir.frontends.torch.backend import backend
-from tolk_mlir.frontends.torch.calls import Run, record
+from tolk_mlir.support.forks import compiling
+
+with compiling():
+    from tolk_mlir.frontends.torch.backend import backend
+    from tolk_mlir.frontends.torch.calls import Run, record
 
 __all__ = ["Run", "backend", "record"]
