@@ -27,7 +27,7 @@ from tolk_mlir.passes.schedule.outline import Outline
 SHORT_SUM = 16
 """A summed axis shorter than this cannot fill the vectors that pack the other factor."""
 SHORT_ROWS = 128
-ENOUGH_COLUMNS = 32
+ENOUGH_COLUMNS = 16
 """A factor with a division in its offset is read an element at a time, so the other must have the vectors."""
 
 
@@ -82,7 +82,9 @@ def _is_window(outline: Outline, apart: set[NamedOp], outer: str, inner: str) ->
                 return int(extent) < SHORT_SUM
             if _is_in_panels(outline, apart, outer, inner):
                 return False
-            return inner in own and int(extent) <= SHORT_ROWS and outline.size(others) >= ENOUGH_COLUMNS
+            # Merged rows are turned as they are stored, which only a long sum or a very short row repays.
+            longest = min(max(outline.size(op.axes.data) // 4, 24), SHORT_ROWS)
+            return inner in own and int(extent) <= longest and outline.size(others) >= ENOUGH_COLUMNS
     return False
 
 

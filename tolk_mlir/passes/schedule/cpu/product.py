@@ -169,6 +169,8 @@ class _Product:
     def _cut_squares(self) -> _Cut:
         """A task keeps a square of the result, and copies both factors a short block at a time."""
         self.draft.blocks[self.summed[-1]] = self.draft.even_block(self.summed[-1], SQUARE_DEPTH)
+        # A strip of so short a panel stays in L1 while the rows go by.
+        self.draft.order = [*self.summed, self.tile.column, *self.rows]
         return _Cut(math.isqrt(self.budget), rows=math.isqrt(self.budget // 2))
 
     def _cut_sum(self) -> _Cut:

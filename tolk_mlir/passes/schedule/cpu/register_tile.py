@@ -24,6 +24,8 @@ MOST_VECTORS = 4
 MOST_ROWS_IN_TASK = 1024
 MOVE = 3
 """FMA slots for each instruction that packs or stores, as those wait on memory."""
+TURN = 4
+"""How much dearer an instruction is that turns a result in registers: its rows are short, and far apart."""
 NARROWEST_PANEL = 64
 """In columns. The rows are read again for each panel."""
 
@@ -98,6 +100,9 @@ def _waiting(draft: CpuDraft, op: kernel.ContractOp, broadcast: SSAValue, row: s
     if load is None or footprint(load) <= draft.target.l1_bytes:
         return 1
     leaps = {axis: abs(load.stride(axis) or 0) * load.dtype.itemsize >= CACHE_LINE for axis in load.axes}
+    # A window leaps every few steps, which rows that lie side by side pay for only once.
+    if any(load.stride(axis) is None for axis in op.axes.data):
+        return 1.5 if leaps[row] else 1
     return 1 if not all(leaps.get(axis) for axis in op.axes.data) else 2 if leaps[row] else 1.15
 
 
@@ -111,11 +116,13 @@ def _candidates(draft: CpuDraft, op: kernel.ContractOp) -> Iterator[RegisterTile
     sides = list(zip((op.left, op.right), outline.own_axes(op), strict=True))
     for (panel, columns), (broadcast, rows) in (sides[::-1], sides):
         packings = -(-outline.size(rows) // MOST_ROWS_IN_TASK)
-        moved = [(each, packings) for each in outline.loads_under(panel)]
-        moved += ((each, 1) for each in epilogue_accesses(draft, op))
         # Of equals the innermost wins: of symbolic axes, an outer one is likelier to be a small batch.
         for column in reversed(outline.in_order(columns)):
             count = -(-draft.size(column) // lanes)
+            moved = [(each, packings) for each in outline.loads_under(panel)]
+            moved += (
+                (each, TURN if draft.across(each, column) else 1) for each in epilogue_accesses(draft, op)
+            )
             moving = sum(
                 n * outline.size(each.axes) * draft.access_cost(each, column, lanes) for each, n in moved
             )
