@@ -16,9 +16,10 @@ from tolk_mlir.passes.schedule.draft import digits
 from tolk_mlir.passes.schedule.outline import Reduction
 
 HEIGHT = 4
-MASKED_BLOCK = 32
-"""The fewest keys in a block where blocks are skipped: smaller ones waste less along the edge of the mask."""
-BLOCK = 128
+SMALL_BLOCK, BLOCK = 32, 128
+"""Of keys. Where blocks are skipped, small ones waste less along the edge of the mask."""
+TILES_IN_TASK, MANY_ROWS = 4, 1024
+"""Where keys and values outgrow L2, so many tiles of rows share each trip through them."""
 
 
 def block_operands(fold: kernel.FoldOp) -> list[SSAValue]:
@@ -46,7 +47,13 @@ def plan_attention(draft: CpuDraft) -> bool:
     if columns:
         column = outline.in_order(columns)[-1]
         draft.tiles[column] = digits(min(HEIGHT, draft.size(column)))
-    draft.blocks[key] = max(MASKED_BLOCK, vectors * lanes) if fold.condition.data else BLOCK
+    row_bytes = max(outline.size(columns), 1) * weighted.named.dtype.itemsize
+    # Each tile of columns goes down the block's values, which must stay in L1 for the next.
+    draft.blocks[key] = min(max(draft.target.l1_bytes // 2 // row_bytes // 16 * 16, SMALL_BLOCK), BLOCK)
+    if draft.size(key) * row_bytes >= draft.target.l2_bytes and draft.size(row) >= MANY_ROWS:
+        draft.blocks[row] = TILES_IN_TASK * draft.tile(row)
+    elif fold.condition.data:
+        draft.blocks[key] = max(SMALL_BLOCK, vectors * lanes)
     draft.parallel = [*(axis for axis in outline.independent if axis != row), row]
     draft.staged |= {value: {} for value in block_operands(fold)}
     for factor in (factor for op in products for factor in (op.left, op.right) if factor not in draft.staged):
