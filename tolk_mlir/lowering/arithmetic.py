@@ -115,6 +115,10 @@ def _extreme(b: Builder, name: str, dtype: DType, left: Value, right: Value) -> 
     if isinstance(right.constant, float) and not math.isnan(right.constant):
         return b.select(b.compare("u" + beats, left, right), left, right)
     plain = b.select(b.compare("o" + beats, left, right), left, right)
+    if left.type.lanes > 1:
+        # A comparison's ones are a NaN, and any unit can `or` them in.
+        nan = b.convert("sext", b.compare("uno", left, left), left.type.as_integer.element)
+        return b.bitcast(b.bitcast(plain, nan.type) | nan, left.type)
     # With `left` in place of the constant, LLVM would merge the selects and lose that instruction.
     return b.select(b.compare("uno", left, left), math.nan, plain)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from itertools import pairwise
 from operator import index as as_integer
 from typing import Any
 
@@ -11,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.algebra.index import maximum
+from tolk_mlir.algebra.index import ZERO, ceil_div
 from tolk_mlir.frontends.numpy.dispatch import implements, unsupported
 from tolk_mlir.frontends.numpy.numbers import Number
 from tolk_mlir.frontends.numpy.shapes import along, moveaxis, ravel, resize
@@ -172,16 +173,18 @@ def searchsorted(a: Any, v: Any, side: str = "left") -> Value:
     dtype, graph = dtype_of(np.result_type(traced(a).dtype, traced(v).dtype)), active()
     table, needle = lift(traced(a), dtype), lift(traced(v), dtype)
     count, steps = table.size, 0
-    while not graph.decide((1 << steps) - 1 - count):
+    while not graph.decide((1 << steps) - count):
         steps += 1 if count.is_constant else 8
-    steps = steps if graph.decide(count - 1) else 0
     before = values.full(needle.shape, 0, DType.I64)
-    for step in reversed(range(steps)):
-        further = before + (1 << step)
-        probe = indexing.gather(table, [apply("min", further - 1, maximum(count - 1, 0))])
+    if not graph.decide(count - 1):
+        return before
+    # The answer is at most so many places on. That does not depend on the data, so no probe passes the end.
+    spans = [*(ceil_div(count, 1 << step) for step in range(steps + 1)), ZERO]
+    for span, rest in pairwise(spans):
+        probe = indexing.gather(table, [before + (span - rest - 1)])
         first, second = (probe, needle) if side == "left" else (needle, probe)
         less = (first < second) | (elementwise.isnan(second) & ~elementwise.isnan(first))
-        before = values.where((further <= count) & (less if side == "left" else ~less), further, before)
+        before = values.where(less if side == "left" else ~less, before + (span - rest), before)
     return before
 
 

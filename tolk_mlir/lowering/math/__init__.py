@@ -38,7 +38,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     },
 }
 
-_SHORT = frozenset(("exp", "exp2", "expm1", "tanh", "sinh", "cosh", "log", "log2", "log1p"))
+_SHORT = frozenset(("exp", "exp2", "expm1", "tanh", "sinh", "cosh", "log", "log2", "log1p", "sin", "cos"))
 """These are inlined, as is `hypot`. The rest are long, so each register calls one copy; `pow` decides."""
 
 

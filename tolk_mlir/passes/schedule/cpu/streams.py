@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from tolk_mlir.algebra.actions import Action
+from tolk_mlir.algebra.index import estimate
 from tolk_mlir.algebra.layout import layout_size
 from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.named import NamedOp, named_of
@@ -12,7 +13,7 @@ from tolk_mlir.passes.schedule.cpu.attention import block_operands
 from tolk_mlir.passes.schedule.cpu.common import CpuDraft
 from tolk_mlir.passes.schedule.cpu.vectors import vector_axes, vector_lanes
 from tolk_mlir.passes.schedule.draft import digits, round_up
-from tolk_mlir.passes.schedule.outline import Reduction, cost
+from tolk_mlir.passes.schedule.outline import Outline, Reduction, cost
 from tolk_mlir.targets.description import CACHE_LINE
 
 TASK_POINTS = 4096
@@ -30,6 +31,7 @@ WIDEST_TRANSPOSE = 16
 REUSES = 32
 MANY_ROWS = 32
 ROWS_TOGETHER = 4
+MUCH_WORK = 1 << 24
 
 
 def plan_streams(draft: CpuDraft) -> None:
@@ -52,10 +54,10 @@ def _tile(draft: CpuDraft, axis: str, lanes: int, vectors: list[str]) -> None:
     outline = draft.outline
     across = draft.transposes(outline.accesses, axis, min(lanes, WIDEST_TRANSPOSE))
     if not across or not across.keys().isdisjoint(vectors):
+        body, chain = _work_along(outline, axis)
         # Independent vectors hide latency, but each copy of a long body costs compile time.
-        body = sum(cost(op) for op in outline.ops if axis in outline.axes(op))
-        body += sum(8 for access in outline.accesses if access.stride(axis) not in (0, 1, -1))
-        most = 4 if body <= 64 else 2 if body <= 128 else 1
+        affordable = body <= (1024 if estimate(outline.operations) >= MUCH_WORK else 64)
+        most = 4 if body <= 32 or (affordable and 2 * chain >= body) else 2 if body <= 128 else 1
         kept = any(axis in op.named.axes for op in outline.reductions)
         # In a row that is one tile, each vector of a concatenation computes only its own piece.
         joins = any(isinstance(op, kernel.TestOp) and op.named.axes == {axis} for op in outline.ops)
@@ -72,6 +74,16 @@ def _tile(draft: CpuDraft, axis: str, lanes: int, vectors: list[str]) -> None:
     pair = [axis, other] if reads else [other, axis]
     if all(each in outline.independent and draft.size(each) >= 4 * lanes for each in pair):
         draft.order = pair
+
+
+def _work_along(outline: Outline, axis: str) -> tuple[int, int]:
+    """The instructions for one vector, and the most of them that each wait on the one before."""
+    costs = {op: cost(op) for op in outline.ops if axis in outline.axes(op)}
+    costs |= {access.op: 8 for access in outline.accesses if access.stride(axis) not in (0, 1, -1)}
+    chains: dict[object, int] = {}
+    for op in outline.ops:
+        chains[op] = costs.get(op, 0) + max((chains.get(value.owner, 0) for value in op.operands), default=0)
+    return sum(costs.values()), max(chains.values())
 
 
 def _interleave_rows(draft: CpuDraft, vectors: list[str]) -> None:
