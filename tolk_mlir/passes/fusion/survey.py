@@ -23,13 +23,14 @@ class Cone(NamedTuple):
     operations: int
     loads: int
     """Of tensors as large as the value itself: smaller ones stay in cache."""
+    source: SSAValue | None = None
+    """The tensor that all those loads read, whole or through slices, if there is only one."""
 
     @property
     def is_cheap(self) -> bool:
-        return self.operations <= (30, 6, -1)[min(self.loads, 2)]
-
-
-_LOADED = Cone(0, 1)
+        # After the first, the loads of one tensor come from cache, as a stencil's do.
+        again = self.loads - 1 if self.source else 0
+        return self.operations + again <= (30, 6, -1)[min(self.loads - again, 2)]
 
 
 def main_result(op: Operation) -> SSAValue:
@@ -69,7 +70,11 @@ class Survey:
                 self._cones[op.results[0]] = self._measure(op)
 
     def cone(self, value: SSAValue) -> Cone:
-        return _LOADED if value.owner in self.anchors else self._cones.get(value, _LOADED)
+        return (
+            self._cones[value]
+            if value in self._cones and value.owner not in self.anchors
+            else Cone(0, 1, value)
+        )
 
     def _measure(self, op: Operation) -> Cone:
         if isinstance(op, tolk.ConstantOp | tolk.IotaOp):
@@ -81,9 +86,14 @@ class Survey:
         elif isinstance(op, tolk.ViewOp | tolk.PadOp | tolk.ConcatenateOp | tolk.GatherOp):
             own = 0 if isinstance(op, tolk.ViewOp) else 2
         else:
-            return _LOADED
+            return Cone(0, 1, op.results[0])
         cones = [self.cone(operand) for operand in dict.fromkeys(op.operands)]
-        return Cone(min(own + sum(c.operations for c in cones), 999), min(sum(c.loads for c in cones), 9))
+        sources = {cone.source for cone in cones if cone.loads}
+        source = (
+            sources.pop() if len(sources) == 1 and isinstance(op, tolk.ElementwiseOp | tolk.SliceOp) else None
+        )
+        operations, loads = own + sum(cone.operations for cone in cones), sum(cone.loads for cone in cones)
+        return Cone(min(operations, 999), min(loads, 9), source)
 
     def _epilogue_end(self, reduction: Operation) -> Operation:
         """The last elementwise op through which everything that `reduction` feeds must pass."""
