@@ -56,7 +56,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
                 size=value(settings.REDUCEOP_SPLIT_SIZE),
             ),
             Step("tolk-split-scans", target=name),
-            *when(on_gpu, Step("tolk-split-scatters")),
+            Step("tolk-split-scatters", target=name),
         ),
         Step("tolk-legalize-dtypes", emulated=value(settings.EMULATED_DTYPES)),
         # Kernel.

@@ -1,15 +1,16 @@
 """Give each run of a scatter's updates its own copy of the result, so that the runs can go in parallel.
 
-    scatter add(u[16384], base[1000], i[16384])   ->   base + sum(scatter add(u[256, 64], zeros[256, 1000],
-    run, i))
+    scatter add(u[16384], base[1000], i[16384])
+        ->  base + sum(scatter add(u[256, 64], zeros[256, 1000], run, i))
 
 Atomic additions would give other bits on every run. The copies must fit a budget, so a large result gets
-none, and is left to `tile-share-scatters`.
+none, and on a GPU is left to `tile-share-scatters`.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -23,11 +24,23 @@ from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Tensor
 from tolk_mlir.passes.graph.editor import Editor, functions_of, shape_of
 from tolk_mlir.passes.graph.identities import neutral
+from tolk_mlir.targets import get_target
 
-_SHORTEST_RUN = 64
+
+class _Copying(NamedTuple):
+    shortest_run: int
+    most_elements: int
+    """That are updated side by side: a row of each copy."""
+    updates_each: int
+    """The fewest updates for each element of the copies, which must be filled and then summed."""
+
+
+_COPYINGS = {
+    "cpu": _Copying(shortest_run=1 << 14, most_elements=32, updates_each=8),
+    "nvptx": _Copying(shortest_run=64, most_elements=1 << 15, updates_each=0),
+}
 _FEWEST_COPIES = 4
 _FEWER_FOR_ROWS = 3
-_MOST_THREADS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,7 @@ class SplitScattersPass(ModulePass):
 
     name = "tolk-split-scatters"
 
+    target: str = "host"
     size: int = 24
     """The copies have at most `2**size` elements, or an eighth of that if whole rows are scattered."""
 
@@ -57,7 +71,10 @@ class SplitScattersPass(ModulePass):
         # Tasks can also share a run by where its rows go, which needs no copy.
         size = self.size - _FEWER_FOR_ROWS * (int(product(row)) >= WARP_LANES)
         budget = (1 << max(size, 0)) // int(op.tensor.size)
-        copies = min(int(count) // _SHORTEST_RUN, budget, _MOST_THREADS // int(product(row)))
+        copying, width = _COPYINGS[get_target(self.target).family], int(product(row))
+        if copying.updates_each:
+            budget = min(budget, int(count) * width // copying.updates_each // int(op.tensor.size))
+        copies = min(int(count) // copying.shortest_run, budget, copying.most_elements // width)
         if copies < _FEWEST_COPIES:
             return
         wide, length = dtype.computed_as, ceil_div(count, copies)
