@@ -218,7 +218,9 @@ class _Product:
             panels = -(-draft.target.cores // max(batches, 1))
             return [draft.even_block(column, min(cut.width, -(-draft.size(column) // panels)))]
         step = draft.granule(column)
-        return sorted({draft.even_block(column, width) for width in range(step, cut.width + step, step)})
+        return sorted(
+            {draft.even_block(column, width) for width in range(step, max(cut.width, step) + 1, step)}
+        )
 
 
 def _plan_dots(draft: CpuDraft, op: kernel.ContractOp, cost_to_beat: float) -> bool:
