@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from llvmlite.binding import ffi
 from xdsl.dialects import llvm
 from xdsl.passes import ModulePass
 
@@ -30,13 +31,14 @@ def threads(monkeypatch):
     found, emit, offer = set(), cpu.emit_kernel, early.offer
 
     def noted(text, target):
-        found.add(threading.current_thread())
+        found.add(threading.get_ident())
         return emit(text, target)
 
     def awaited(function, *rest):
         offer(function, *rest)
-        if session := early._SESSION.get():
-            session.offered[function][1].exception()
+        for session in early._SESSIONS.values():
+            with session.running:
+                pass
 
     monkeypatch.setattr(cpu, "emit_kernel", noted)
     monkeypatch.setattr(early, "offer", awaited)
@@ -45,10 +47,10 @@ def threads(monkeypatch):
 
 def test_the_code_is_the_same_and_nothing_is_left_behind(threads):
     interval, alone = sys.getswitchinterval(), compile_afresh(0)
-    assert threads == {threading.current_thread()}
+    assert threads == {threading.get_ident()}
     assert compile_afresh(2).kernels == alone.kernels
-    (helper,) = threads - {threading.current_thread()}
-    assert not helper.is_alive() and sys.getswitchinterval() == interval
+    assert threads - {threading.get_ident()}
+    assert not early._SESSIONS and sys.getswitchinterval() == interval
 
 
 def test_a_pass_after_the_lowering_reaches_every_kernel(threads):
@@ -70,13 +72,19 @@ def test_a_pass_after_the_lowering_reaches_every_kernel(threads):
 
 
 def test_an_error_on_the_thread_reaches_the_caller(threads, monkeypatch):
-    caller, emit = threading.current_thread(), cpu.emit_kernel
+    caller, emit = threading.get_ident(), cpu.emit_kernel
 
     def refuse(text, target):
-        if threading.current_thread() is not caller:
+        if threading.get_ident() != caller:
             raise CauseAt(Phase.BACKEND_COMPILE, InvalidInput("llvm", "not this one"))
         return emit(text, target)
 
     monkeypatch.setattr(cpu, "emit_kernel", refuse)
     with pytest.raises(InvalidProgram, match="not this one"):
         compile_afresh(2)
+
+
+def test_a_lock_that_an_interrupt_left_taken_stops_nothing(threads):
+    ffi.lib._lock._lock.acquire()
+    assert len(compile_afresh(2).kernels) == 3
+    assert threads and threading.get_ident() not in threads

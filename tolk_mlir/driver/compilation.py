@@ -7,7 +7,7 @@ what follows. A failure is never cached, and neither is a result whose key is in
 from __future__ import annotations
 
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
@@ -20,7 +20,7 @@ from tolk_mlir.cache.identity import digest_of
 from tolk_mlir.cache.keys import Fingerprint, compilation_key
 from tolk_mlir.cache.table import GRAPHS, PROGRAMS
 from tolk_mlir.dialects.locations import location_of
-from tolk_mlir.driver.backends import BACKENDS, backend_of
+from tolk_mlir.driver.backends import backend_of
 from tolk_mlir.driver.fallback import SCHEDULE, fall_back
 from tolk_mlir.driver.pipeline import Pipeline, Step
 from tolk_mlir.driver.report import show_stage
@@ -28,7 +28,6 @@ from tolk_mlir.driver.stages import entry_of, passes_to, require_lowered, run_pa
 from tolk_mlir.driver.text import new_context, parse_module, print_module
 from tolk_mlir.driver.verify import verify
 from tolk_mlir.driver.watching import is_watched, watching
-from tolk_mlir.lowering import early
 from tolk_mlir.outcome import Location, Phase, tag
 from tolk_mlir.support import debug, remarks
 from tolk_mlir.support.remarks import Remark
@@ -82,8 +81,8 @@ class Compilation:
             return program, found
         if settings.ASSERT_COMPILE.value:
             raise NotCached("ASSERT_COMPILE is on, and this program is not in the cache")
-        with remarks.collect() as found, REPORTS.collect() as self.reports, self._overlap():
-            module = self._lower(self.pipeline)
+        with remarks.collect() as found, REPORTS.collect() as self.reports, ExitStack() as until_built:
+            module = self._lower(self.pipeline, until_built)
             with tag(Phase.BACKEND_CODEGEN):
                 program = backend_of(self.target).build_program(module, self.target)
         complete = not self._plain and all(report.may_be_cached for report in self.reports)
@@ -92,18 +91,6 @@ class Compilation:
             self.is_cached = True
         self._summarise(program, "compiled", start)
         return program, found
-
-    def _overlap(self) -> AbstractContextManager[object]:
-        names = self.pipeline.names
-        # A search lowers candidates too, and times them on every core.
-        if (
-            settings.PARALLEL.value < 2
-            or names[-1:] != [LOWER]
-            or SEARCH in names
-            or self.target.family not in BACKENDS
-        ):
-            return nullcontext()
-        return early.Session(self.target, backend_of(self.target).emit_kernel)
 
     def _summarise(self, program: Program, how: str, start: float) -> None:
         if settings.DEBUG.value >= debug.SUMMARIES:
@@ -120,9 +107,13 @@ class Compilation:
             pipeline.insert_before(SEARCH if SEARCH in pipeline.names else SCHEDULE, step)
         return pipeline.remove(SEARCH) if SEARCH in pipeline.names else pipeline
 
-    def _lower(self, pipeline: Pipeline) -> ModuleOp:
+    def _lower(self, pipeline: Pipeline, until_built: ExitStack | None = None) -> ModuleOp:
         front, back = pipeline.split_before(next((n for n in pipeline.names if n in (SEARCH, SET)), SCHEDULE))
         module = self._planned(front)
+        if until_built and settings.PARALLEL.value > 1 and back.names[-1:] == [LOWER]:
+            from tolk_mlir.lowering.early import compiling
+
+            until_built.enter_context(compiling(module, self.target, backend_of(self.target).emit_kernel))
         try:
             run_passes(module, back, at_stage_end=partial(show_stage, target=self.target))
         except Exception:

@@ -1,28 +1,32 @@
 """LLVM compiles each kernel on a second thread, while Python lowers the next.
 
 `tile-to-llvm` offers each function that it finishes, and `program.assemble` takes the code that is ready. So
-the driver allows this only if no pass comes between the two.
+the driver allows this for a module only if no pass comes between the two.
+
+Only the locks and queues that are written in C are used. Ctrl-C can leave a `Condition` locked, and with it
+a `Thread`, a `Future` or an executor.
 """
 
 from __future__ import annotations
 
+import _thread
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
-from functools import cached_property
-from typing import Self, TypeVar
+from contextlib import contextmanager, suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
 
+from llvmlite.binding import ffi
 from xdsl.ir import Operation
 
 from tolk_mlir.support.forks import hold_during_fork
 from tolk_mlir.targets.description import Target
 
 R = TypeVar("R")
-Offered = tuple[str, Future[R] | None]
-"""A function's text, and its code unless LLVM has yet to begin on that."""
+Offered = tuple[str, Callable[[], R] | None]
+"""A function's text, and what waits for its code, unless LLVM has yet to begin on that."""
 
 _SWITCH_SECONDS = 5e-5
 """A kernel takes some 20 calls of LLVM, and after each the thread waits this long for Python's lock."""
@@ -45,40 +49,77 @@ def _switching_often() -> Iterator[None]:
             sys.setswitchinterval(_intervals.pop())
 
 
-class Session(ExitStack):
-    """Inside it, what is offered for `target` is compiled."""
+def _let_go_of_llvm() -> None:
+    """Ctrl-C can also leave this thread holding llvmlite's lock, for which the other would wait for ever."""
+    with suppress(RuntimeError):
+        while True:
+            ffi.lib._lock._lock.release()
 
+
+class _Session:
     def __init__(self, target: Target, compile_text: Callable[[str, Target], bytes]) -> None:
-        super().__init__()
         self.target, self.compile_text = target, compile_text
-        self.offered: dict[Operation, tuple[str, Future[bytes]]] = {}
+        self.offered: dict[Operation, tuple[str, SimpleQueue[bytes | Exception]]] = {}
+        self.waiting: dict[Operation, bool] = {}
+        """The function goes to whichever thread takes it out of here."""
+        self.running = threading.Lock()
 
-    def __enter__(self) -> Self:
-        self.callback(_SESSION.reset, _SESSION.set(self))
-        return self
+    def drain(self, started: SimpleQueue[None]) -> None:
+        with self.running, _switching_often():
+            started.put(None)
+            while functions := list(self.waiting):
+                for function in functions:
+                    if self.waiting.pop(function, False):
+                        text, outcome = self.offered[function]
+                        try:
+                            outcome.put(self.compile_text(text, self.target))
+                        except Exception as error:
+                            outcome.put(error)
 
-    @cached_property
-    def thread(self) -> ThreadPoolExecutor:
-        self.enter_context(_switching_often())
-        thread = ThreadPoolExecutor(1, "tolk-llvm")
-        self.callback(thread.shutdown, cancel_futures=True)
-        return thread
+
+_SESSIONS: dict[Operation | None, _Session] = {}
 
 
-_SESSION: ContextVar[Session | None] = ContextVar("early", default=None)
+@contextmanager
+def compiling(
+    module: Operation, target: Target, compile_text: Callable[[str, Target], bytes]
+) -> Iterator[None]:
+    """Inside, the functions of `module` that are offered for `target` are compiled."""
+    session = _Session(target, compile_text)
+    try:
+        _SESSIONS[module] = session
+        yield
+    finally:
+        _SESSIONS.pop(module, None)
+        session.waiting.clear()
+        _let_go_of_llvm()
+        with session.running:
+            pass
 
 
 def offer(function: Operation, target: Target, write: Callable[[], str]) -> None:
     """`write` gives the function's LLVM text."""
-    if (session := _SESSION.get()) and session.target == target:
-        text = write()
-        # No thread can start once the interpreter is shutting down.
+    if not (session := _SESSIONS.get(function.parent_op())) or session.target != target:
+        return
+    session.offered[function] = write(), SimpleQueue()
+    session.waiting[function] = True
+    if not session.running.locked():
+        _let_go_of_llvm()
+        # If no thread can be had, the function is taken back.
         with suppress(RuntimeError):
-            session.offered[function] = text, session.thread.submit(session.compile_text, text, target)
+            _thread.start_new_thread(session.drain, (started := SimpleQueue[None](),))
+            started.get()
 
 
 def take(function: Operation) -> Offered[bytes] | None:
-    if not (session := _SESSION.get()) or function not in session.offered:
+    if not (session := _SESSIONS.get(function.parent_op())) or function not in session.offered:
         return None
-    text, code = session.offered.pop(function)
-    return text, None if code.cancel() else code
+    text, outcome = session.offered[function]
+    return text, None if session.waiting.pop(function, False) else partial(_code, outcome)
+
+
+def _code(outcome: SimpleQueue[bytes | Exception]) -> bytes:
+    _let_go_of_llvm()
+    if isinstance(code := outcome.get(), Exception):
+        raise code
+    return code

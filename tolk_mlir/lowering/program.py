@@ -95,7 +95,7 @@ def compile_kernels(
     texts = {name: text for name, (text, begun) in work.items() if begun is None}
     processes = min(settings.PARALLEL.value, sum(map(len, texts.values())) // TEXT_PER_PROCESS)
     codes = dict(zip(texts, map_in_processes(compile_text, list(texts.values()), processes), strict=True))
-    return {name: begun.result() if (begun := work[name][1]) else codes[name] for name in kernels}
+    return {name: begun() if (begun := work[name][1]) else codes[name] for name in kernels}
 
 
 def assemble(module: ModuleOp, target: Target, compile_text: Callable[[str], bytes]) -> Program:
