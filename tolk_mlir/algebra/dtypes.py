@@ -58,8 +58,8 @@ class DType(Enum):
         """The type of a NumPy dtype in either byte order. Raises `KeyError` for one that we lack."""
         if isinstance(dtype, DType):
             return dtype
-        numpy = np.dtype(dtype)
-        return _OF_NUMPY[numpy if numpy.isnative else numpy.newbyteorder("=")]
+        given = np.dtype(dtype)
+        return _OF_NUMPY[given if given.isnative else given.newbyteorder("=")]
 
     @property
     def computed_as(self) -> DType:

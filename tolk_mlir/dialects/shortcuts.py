@@ -48,7 +48,7 @@ def _initialize(
     self.regions = ()
     for region in regions:
         self.add_region(region)
-    if _has_more_to_do(type(self)):
+    if _has_more_to_do(self.__class__):
         self.__post_init__()
 
 
@@ -137,13 +137,13 @@ def _verify(self: OpDef, op: Any) -> None:
             trait.verify(op)
         return
     ORIGINALS[OpDef, "verify"](self, op)
-    if _asks_only_for_classes(type(op)) and self is op.get_irdl_definition():
+    if _asks_only_for_classes(op.__class__) and self is op.get_irdl_definition():
         _VALID_FORMS.add(form)
 
 
 @cache
 def _asks_only_for_classes(kind: type[IRDLOperation]) -> bool:
-    definition = kind.get_irdl_definition()
+    definition: Any = kind.get_irdl_definition()
     ranges = [each.constr for _, each in (*definition.operands, *definition.results)]
     ranges = [each.constraint if type(each) is RangeLengthConstraint else each for each in ranges]
     constraints = [each.constr if type(each) is RangeOf else None for each in ranges]

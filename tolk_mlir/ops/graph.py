@@ -48,8 +48,8 @@ def _columns(code: CodeType) -> list[int]:
 def user_location() -> Location:
     """Where the innermost caller that is neither this package nor NumPy stands."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
+    while frame.f_code.co_filename.startswith(_LIBRARIES) and (caller := frame.f_back):
+        frame = caller
     return Location(frame.f_code.co_filename, frame.f_lineno, _columns(frame.f_code)[frame.f_lasti // 2])
 
 

@@ -257,8 +257,12 @@ def broadcast_to(x: Operand, shape: Sizes) -> Value:
 
 
 def promoted(operands: Sequence[Operand]) -> DType:
-    strong = {lift(item).dtype for item in operands if not is_weak(item)}
-    kinds = {item.__class__ for item in operands if is_weak(item)}
+    strong, kinds = set[DType](), set[type]()
+    for item in operands:
+        if is_weak(item):
+            kinds.add(item.__class__)
+        else:
+            strong.add((item if type(item) is Value else lift(item)).dtype)
     if len(strong) > 1:
         strong = {DType.of(np.result_type(*(dtype.numpy for dtype in strong)))}
     dtype = strong.pop() if strong else DType.BOOL
@@ -285,7 +289,12 @@ def apply(name: str, *operands: Operand) -> Value:
     dtype = promoted(items)
     if dtype not in operator.accepts and DType.I32 not in operator.accepts:
         dtype = default_dtype(float)
-    values = conditions + [fit(item, dtype, shape) for item in items]
+    values = conditions + [
+        item
+        if type(item) is Value and item.dtype is dtype and item.shape == shape
+        else fit(item, dtype, shape)
+        for item in items
+    ]
     result = DType.BOOL if operator.compares else dtype
     if misuse := operator.misuse([value.dtype for value in values], result):
         raise TypeError(misuse)

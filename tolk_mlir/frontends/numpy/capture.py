@@ -377,4 +377,4 @@ def _place(holder: Any, edge: Edge) -> tuple[int, Any]:
 
 
 def is_traced(item: Any) -> bool:
-    return next(traced_in(item), None) is not None
+    return bool(traced_in(item))

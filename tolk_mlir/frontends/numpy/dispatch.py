@@ -7,7 +7,7 @@ returns become new arrays, and NumPy scalars if they have no dimensions.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, NoReturn, TypeVar
@@ -34,13 +34,15 @@ def implements(*functions: Any) -> Callable[[Handler], Handler]:
     return register
 
 
-def traced_in(items: Any) -> Iterator[Any]:
+def traced_in(items: Any) -> list[Any]:
     """The traced arrays and numbers in nested tuples, lists and dicts."""
     if isinstance(items, Traced):
-        yield items
-    elif isinstance(items, tuple | list | dict):
+        return [items]
+    found = []
+    if isinstance(items, (tuple, list, dict)):
         for item in items.values() if isinstance(items, dict) else items:
-            yield from traced_in(item)
+            found += traced_in(item)
+    return found
 
 
 def unsupported(name: str, operands: Any, hint: str = "") -> NoReturn:

@@ -84,7 +84,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
     def value(self) -> Value:
         if self.graph is not active():
             refuse("escape", "this array was traced by another call: return it from the jitted function")
-        for link in self._chain():
+        for link in self._chain() if self.parent is not None or self._doubt else ():
             if link.parent is not None and link.parent._value is not link._seen:
                 link._settle(written=False)
             if link.parent is not None and link.parent._value is not link._seen:
@@ -376,7 +376,7 @@ def traced(item: Any, dtype: Any = None) -> Tracer:
     if type(item) is Number:
         kind = np.asarray(item.example).dtype if dtype is None or not is_weak(item) else dtype
         return Tracer(lift(item, dtype_of(kind)), is_scalar=True)
-    if next(dispatch.traced_in(item), None) is not None:
+    if dispatch.traced_in(item):
         return Tracer(movement.stack([traced(part, dtype) for part in item]))
     array = np.asarray(item, None if hasattr(item, "dtype") else dtype)
     return Tracer(constant(array), isinstance(item, numbers.SCALARS), array.flags.c_contiguous)

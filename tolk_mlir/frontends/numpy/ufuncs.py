@@ -155,10 +155,12 @@ def _loop(
 
 
 def _remark_on_widening(inputs: Sequence[Any], items: Sequence[Any], loop: DType) -> None:
+    scalars = [item for item in inputs if type(item) is not Tracer and isinstance(item, np.generic)]
+    if not scalars:
+        return
     arrays = [item for item in items if type(item) is Tracer and item.ndim]
     narrow = [item for item in arrays if item._value.dtype.is_float and item.itemsize < loop.itemsize]
-    scalars = [item for item in inputs if type(item) is not Tracer and isinstance(item, np.generic)]
-    if scalars and arrays and len(narrow) == len(arrays) and loop.is_float:
+    if arrays and len(narrow) == len(arrays) and loop.is_float:
         message = (
             f"a NumPy {scalars[0].dtype} scalar widens this {narrow[0].dtype} array to {loop.numpy}; "
             "a Python number would not"

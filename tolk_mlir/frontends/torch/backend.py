@@ -52,7 +52,7 @@ def _compile(name: str, options: Options, module: GraphModule, examples: Sequenc
     return Partition(module, name, options, weights, frozen=options.freeze and name == "main")
 
 
-def _trace(options: Options, module: GraphModule, examples: Sequence[Any]) -> Any:
+def _trace(options: Options, module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """PyTorch's own wrapper, `aot_autograd`, imports most of Inductor, which costs more than a cache hit."""
     if any(isinstance(example, list | tuple | dict) for example in examples):
         return flatten_graph_inputs(module, examples, partial(_trace, options))
@@ -63,7 +63,7 @@ def _trace(options: Options, module: GraphModule, examples: Sequence[Any]) -> An
         "fw_compiler": partial(_compile, "forward", options),
         "bw_compiler": hidden(lambda *graph: hidden(_compile("backward", options, *graph))),
     }
-    return hidden(
+    compiled: Callable[..., Any] = hidden(
         aot_module_simplified(
             module,
             examples,
@@ -73,6 +73,7 @@ def _trace(options: Options, module: GraphModule, examples: Sequence[Any]) -> An
             **compilers,
         )
     )
+    return compiled
 
 
 @public_errors()
