@@ -1,18 +1,18 @@
-"""Faster bodies for the few xDSL primitives in which a compile spends a fifth of its time.
+"""Faster bodies for the few xDSL primitives in which a compile spends much of its time.
 
 Each does just what xDSL's own does, for any dialect, and `tests/dialects/test_shortcuts.py` compares them.
-They know its private fields, so a new release of xDSL needs a look at this file.
+They know its private fields, which is why `pyproject.toml` allows only one minor version of xDSL.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import Any
 
 from xdsl.dialects.builtin import UNKNOWN_LOC
-from xdsl.ir import Attribute, Block, BlockArgument, Operation, OpResult, SSAValue, Use, core
+from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue, Use, core
 from xdsl.irdl import BaseAttr, IRDLOperation, OpDef, OptionalDef, RangeLengthConstraint, RangeOf, operations
 
 ORIGINALS: dict[tuple[type, str], Any] = {}
@@ -79,30 +79,6 @@ def _set_operands(self: Any, new: Sequence[SSAValue]) -> None:
     self._operands, self._operand_uses = values, tuple(uses)
 
 
-def _add_op(self: Any, operation: Any) -> None:
-    last = self._last_op
-    if last is None or operation.regions or operation.parent is not None:
-        return ORIGINALS[Block, "add_op"](self, operation)  # type: ignore[no-any-return]
-    operation.parent, operation._prev_op, operation._next_op = self, last, None
-    last._next_op = self._last_op = operation
-
-
-def _walk(self: Any, *, reverse: bool = False, region_first: bool = False) -> Iterator[Operation]:
-    for op in reversed(self.ops) if reverse else _ops_from(self._first_op):
-        if not region_first:
-            yield op
-        for region in reversed(op.regions) if reverse else op.regions:
-            yield from region.walk(reverse=reverse, region_first=region_first)
-        if region_first:
-            yield op
-
-
-def _ops_from(following: Any) -> Iterator[Operation]:
-    while following is not None:
-        op, following = following, following._next_op
-        yield op
-
-
 def _value_at(self: Any, index: Any) -> Any:
     return _Values(_item(self, index)) if type(index) is slice else _item(self, index)
 
@@ -152,28 +128,15 @@ def _asks_only_for_classes(kind: type[IRDLOperation]) -> bool:
     return not more and all(type(constraint) is BaseAttr for constraint in constraints)
 
 
-def _field(name: str, setter: Any = None) -> property:
-    return property(attrgetter(name), setter)
-
-
 SHORTCUTS: dict[tuple[type, str], Any] = {
     **{
         (kind, name): getattr(object, name)
         for kind in (SSAValue, core._IRNode, IRDLOperation, Use)
         for name in ("__eq__", "__hash__")
     },
-    (SSAValue, "type"): _field("_type"),
-    (OpResult, "owner"): _field("op"),
-    (BlockArgument, "owner"): _field("block"),
-    (Use, "operation"): _field("_operation"),
-    (Use, "index"): _field("_index"),
-    (Operation, "next_op"): _field("_next_op"),
-    (Operation, "prev_op"): _field("_prev_op"),
+    (SSAValue, "type"): property(attrgetter("_type")),
     (Operation, "__init__"): _initialize,
     (Operation, "operands"): property(core.OpOperands, _set_operands),
-    (Block, "add_op"): _add_op,
-    (Block, "walk"): _walk,
-    (core.BlockOps, "__iter__"): lambda self: _ops_from(self.block._first_op),
     (_Values, "__getitem__"): _value_at,
     (core.OpOperands, "__getitem__"): _operand_at,
     (operations.BeforeVariadicSingleAccessor, "__get__"): _single,
