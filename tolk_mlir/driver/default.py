@@ -47,6 +47,7 @@ def default_pipeline(target: Target | str = "host", *, gpu: int = 0, device: str
         Step("tolk-online-softmax"),
         *when(few_rows_on_cores, Step("tolk-narrow-factors")),
         *when(any_core, Step("tolk-arrange-windows", allow_tf32=value(settings.ALLOW_TF32))),
+        *when(not on_gpu, Step("tolk-mirror-products")),
         *when(
             value(settings.SPLIT_REDUCEOP),
             Step(

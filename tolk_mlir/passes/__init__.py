@@ -27,6 +27,7 @@ PASSES: dict[str, str] = {
     "tolk-online-softmax": "passes.graph.online_softmax:OnlineSoftmaxPass",
     "tolk-narrow-factors": "passes.graph.narrow_factors:NarrowFactorsPass",
     "tolk-arrange-windows": "passes.graph.arrange_windows:ArrangeWindowsPass",
+    "tolk-mirror-products": "passes.graph.mirror_products:MirrorProductsPass",
     "tolk-split-reductions": "passes.graph.split_reductions:SplitReductionsPass",
     "tolk-split-scatters": "passes.graph.split_scatters:SplitScattersPass",
     "tolk-split-scans": "passes.graph.split_scans:SplitScansPass",

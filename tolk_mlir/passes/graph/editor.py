@@ -133,6 +133,11 @@ class Editor:
             return value
         return self.make(tolk.ReindexOp, [value], Tensor(dtype_of(value), shape), position=tuple(position))
 
+    def part(self, value: SSAValue, axis: int, start: IndexLike, end: IndexLike) -> SSAValue:
+        shape, position = list(shape_of(value)), list(tolk.coordinates(len(shape_of(value))))
+        shape[axis], position[axis] = Index.of(end) - start, position[axis] + start
+        return self.view(value, position, tuple(shape))
+
     def reshape(self, value: SSAValue, shape: Shape) -> SSAValue:
         if shape == shape_of(value):
             return value

@@ -48,13 +48,21 @@ class _Appetite(NamedTuple):
     """`enough` and `band`, for a reduction that splitting would part from its users."""
     tile: int
     """The side of the square of a matrix product that one task computes."""
-    sparse: int = 0
+    sparse: int
     """A product's summed axis counts once for each time that its result fits in this many elements."""
 
 
 _APPETITES = {
     "cpu": _Appetite(
-        enough=32, tasks=128, band=4096, together=16, rows=256, fused_enough=8, fused_band=64, tile=64
+        enough=32,
+        tasks=128,
+        band=4096,
+        together=16,
+        rows=256,
+        fused_enough=8,
+        fused_band=64,
+        tile=64,
+        sparse=1 << 19,
     ),
     "nvptx": _Appetite(
         enough=256,
@@ -106,12 +114,6 @@ def _cut(extents: Shape, wanted: int, most: int, least_run: int) -> _Cut | None:
             return _Cut(place, Index.of(-(-size // length)), Index.of(length))
         wanted, most = wanted // size, most // size
     return None
-
-
-def _range(editor: Editor, value: SSAValue, axis: int, start: Index, end: Index) -> SSAValue:
-    shape, position = list(shape_of(value)), list(tolk.coordinates(len(shape_of(value))))
-    shape[axis], position[axis] = end - start, position[axis] + start
-    return editor.view(value, position, tuple(shape))
 
 
 def _batched(
@@ -270,8 +272,8 @@ class SplitReductionsPass(ModulePass):
             # A matrix product would read padded factors from copies, so the remainder is multiplied apart.
             cut = cut._replace(length=extents[label] // cut.runs)
             end = cut.runs * cut.length
-            factors = [_range(editor, each, names.index(label), ZERO, end) for each, names in sides]
-            tails = [_range(editor, each, names.index(label), end, extents[label]) for each, names in sides]
+            factors = [editor.part(each, names.index(label), ZERO, end) for each, names in sides]
+            tails = [editor.part(each, names.index(label), end, extents[label]) for each, names in sides]
             rest = None if end == extents[label] else editor.contract(tails[0], tails[1], labels, dtype)
         operands, batched = _batched(editor, factors, labels, cut)
         partial = editor.materialize(editor.contract(operands[0], operands[1], batched, dtype))

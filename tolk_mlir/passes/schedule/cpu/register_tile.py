@@ -72,13 +72,13 @@ def footprint(access: Access) -> int:
 
 
 def rows_need_copying(draft: CpuDraft, op: kernel.ContractOp, broadcast: SSAValue) -> bool:
-    """Whether the broadcast factor takes work to compute, or has each step of the sum in another page."""
+    """Whether the broadcast factor takes work to compute, or has each step of the sum far from the last."""
     load = plain_load(draft, broadcast)
     if load is None:
         return draft.may_stage(broadcast)
     strides = [abs(load.stride(axis) or 0) * load.dtype.itemsize for axis in op.axes.data]
     dense = any(load.stride(axis) == 1 for axis in load.axes)
-    return dense and min(strides) >= 1024 and footprint(load) > draft.target.l2_bytes // 4
+    return dense and min(strides) >= 4 * CACHE_LINE and footprint(load) > draft.target.l2_bytes // 4
 
 
 def is_as_good_as_packed(
