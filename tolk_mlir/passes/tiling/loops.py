@@ -109,7 +109,10 @@ class Loops:
         return whole if size is None or (whole.is_constant and int(whole) < size) else Index.of(size)
 
     def peels_tiles(self, axis: str) -> bool:
-        return axis in self.schedule.peeled and self.schedule.block(axis) != self.schedule.tile(axis)
+        """Where a block is one tile, if only while a value is staged, it is the blocks that are peeled."""
+        schedule = self.schedule
+        tile = schedule.tile(axis) if schedule.tiles.get(axis) else schedule.granule(axis)
+        return axis in schedule.peeled and schedule.block(axis) != tile
 
     def tasks(self, place: Place, body: Body) -> None:
         numbers = {}

@@ -97,8 +97,11 @@ class _Product:
             cut = self._cut_squares() if not stored and self._suits_squares() else self._cut_sum()
         if inner in draft.blocks or not self._has_light_epilogue():
             self._stage_result()
-        if streams or self._window() > 1:
-            self._unroll(STREAMED_DEPTH if streams else self._window())
+        if streams:
+            # Where the rows take turns, a block that is one tile would wait in registers that the sums need.
+            self._unroll(STREAMED_DEPTH if draft.vectors_in_line == 1 else 2)
+        elif self._window() > 1:
+            self._unroll(self._window())
         tasks = ProductTasks(draft, self.op, tile, self.rows)
         tasks.share_out(self._widths(cut, outline.size(tasks.batch)), cut.rows or self._most_rows())
         if stored:

@@ -106,6 +106,13 @@ def _waiting(draft: CpuDraft, op: kernel.ContractOp, broadcast: SSAValue, row: s
     return 1 if not all(leaps.get(axis) for axis in op.axes.data) else 2 if leaps[row] else 1.15
 
 
+def _most_rows(draft: CpuDraft, broadcast: SSAValue, row: str) -> int:
+    """Rows that are whole pages apart compete for the eight ways of one set of L1."""
+    load = plain_load(draft, broadcast)
+    stride = load.stride(row) if load else None
+    return 7 if load and stride and stride * load.dtype.itemsize % 4096 == 0 else MOST_ROWS
+
+
 def best_register_tile(draft: CpuDraft, op: kernel.ContractOp) -> RegisterTile:
     return min(_candidates(draft, op), key=lambda tile: tile.cost)
 
@@ -136,8 +143,9 @@ def _candidates(draft: CpuDraft, op: kernel.ContractOp) -> Iterator[RegisterTile
                 steps *= waiting
                 # Nor does the prefetcher follow such leaps, the first time through.
                 leaping = 3 * MOVE * outline.size(named_of(broadcast).axes) / lanes * (waiting > 1)
+                tallest = min(MOST_ROWS if copied else _most_rows(draft, broadcast, row), draft.size(row))
                 for vectors in range(1, min(count, MOST_VECTORS) + 1):
-                    most = min((draft.target.vector_registers - 1) // vectors - 1, MOST_ROWS, draft.size(row))
+                    most = min((draft.target.vector_registers - 1) // vectors - 1, tallest)
                     ragged = vectors < count and vectors * draft.target.vector_bytes % CACHE_LINE != 0
                     stores = MOVE * outline.size(op.named.axes) / lanes * ragged
                     for height in range(max(most - 3, 1), most + 1):

@@ -223,12 +223,20 @@ def _prefetch_rows(draft: CpuDraft, vectors: list[str]) -> None:
     stores = [
         op for op in outline.effects if isinstance(op, kernel.StoreOp) and outline.effects[op] & set(vectors)
     ]
-    if not (stores and outline.reductions and outline.independent and draft.leaves_cache) or outline.loops:
+    if not (stores and outline.reductions and outline.independent) or outline.loops:
         return
     value = next(
         (each for each in draft.staged if not isinstance(each.owner, kernel.LoadOp)), stores[0].value
     )
     axes, row = named_of(value).axes, outline.independent[-1]
     row_bytes = outline.size(axes.difference(outline.independent)) * named_of(value).dtype.itemsize
-    if row not in vectors and row in axes and CACHE_LINE <= row_bytes <= draft.target.l2_bytes // 8:
+    if row not in axes or not CACHE_LINE <= row_bytes <= draft.target.l2_bytes // 8:
+        return
+    if row in vectors:
+        # The rows are a strip of columns, whose lines are too far apart for the hardware to foresee.
+        strided = all(access.stride(row) == 1 for access in outline.accesses if access.axes == axes)
+        far = outline.size(axes) * named_of(value).dtype.itemsize > draft.target.l2_bytes
+        if strided and far and value in draft.staged and draft.size(row) >= 8 * draft.tile(row):
+            draft.others.append(Action.of("prefetch", outline.name(value), row, 2 * draft.tile(row)))
+    elif draft.leaves_cache:
         draft.others.append(Action.of("prefetch", outline.name(value), row, -(-PREFETCH_BYTES // row_bytes)))
