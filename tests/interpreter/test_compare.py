@@ -10,7 +10,7 @@ from tolk_mlir import interpreter, ops
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.operators import OPERATORS
 from tolk_mlir.interpreter import scalars
-from tolk_mlir.interpreter.bounds import elementwise
+from tolk_mlir.interpreter.bounds import elementwise, sums
 from tolk_mlir.interpreter.bounds.interval import hull
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -214,3 +214,14 @@ def test_a_product_that_is_multiplied_out_may_keep_a_term_that_would_overflow(la
     a, b = np.array([[[-large], [INF]]] * 2, f32), np.array([[[large, large], [1, 1]]], f32)
     module = graph(lambda a, b: ops.sum(a * b, 1), [a, b])
     assert interpreter.check(module, lambda *_: [np.full((2, 2), result, f32)], [a, b]).ok == allowed
+
+
+@pytest.mark.parametrize("kind", ["max", "min"])
+def test_an_extreme_of_intervals_holds_that_of_any_points_in_them(kind):
+    pool = np.array([0.0, -0.0, 1, -1, INF, -INF, NAN], f32)
+    ends = np.random.default_rng(0).choice(pool, (2, 2000, 3))
+    x = hull(DType.F32, ends)
+    found = sums.combine(kind, x, lambda kind, x: scalars.reduce(kind, x, [1]))
+    for inner, order in itertools.product(pool, itertools.permutations(range(3))):
+        point = np.where(x.contains(np.full((2000, 3), inner)), inner, ends[0])
+        assert found.contains(scalars.reduce(kind, point[:, order], [1])).all()

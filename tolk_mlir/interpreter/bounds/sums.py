@@ -40,8 +40,8 @@ def combine(kind: str, x: Interval, fold: Fold, blocked: bool = False) -> Interv
         return found.or_anything(unknown)
     if kind in ("max", "min"):
         found = Interval(dtype, fold(kind, x.low), fold(kind, x.high), fold("or", x.nan))
-        negative = (found.low == 0) & fold("or", (x.low == 0) & np.signbit(x.low))
-        positive = (found.high == 0) & fold("or", (x.high == 0) & ~np.signbit(x.high))
+        negative = (found.low == 0) & fold("or", x.spans(0) & np.signbit(x.low))
+        positive = (found.high == 0) & fold("or", x.spans(0) & ~np.signbit(x.high))
         return found.including(negative, -0.0, -0.0).including(positive, 0.0, 0.0)
     count = fold("add", np.broadcast_to(1.0, x.low.shape))
     if kind == "mul":
