@@ -81,9 +81,11 @@ def tree(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> V
     return values[0]
 
 
-def across_lanes(b: Builder, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Combine the halves of a vector until a scalar is left."""
-    while vector.type.lanes > 1:
+def across_lanes(
+    b: Builder, vector: Value, combine: Callable[[Value, Value], Value], lanes: int = 1
+) -> Value:
+    """Combine the halves of a vector until a scalar is left, or so many lanes."""
+    while vector.type.lanes > lanes:
         half = vector.type.lanes // 2
         vector = combine(b.shuffle(vector, None, range(half)), b.shuffle(vector, None, range(half, 2 * half)))
     return vector

@@ -60,7 +60,7 @@ def _scaled_exp(f: Floats, r: Value, n: Value, bits: Value) -> Value:
         return [f.select(n > f.bias - f.digits, f.select(n > f.bias + 1, math.inf, raised), usual)]
 
     usual = small * f.power_of_two(bits)
-    return f.b.branch(f.b.any(bits > f.bits(f.const(1.5 * 2.0**f.stored + 2 * f.bias))), huge, [usual])[0]
+    return f.b.branch(f.any_over(bits, 1.5 * 2.0**f.stored + 2 * f.bias), huge, [usual])[0]
 
 
 def exp(f: Floats, x: Value) -> Value:

@@ -8,10 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.lowering import arithmetic
+from tolk_mlir.lowering import arithmetic, shuffles
 from tolk_mlir.lowering.builder import Builder, Operand, Value
 from tolk_mlir.lowering.math.coefficients import POLYNOMIALS
 from tolk_mlir.lowering.types import F32, F64, I32, Type, integer
@@ -76,6 +76,15 @@ class Floats:
 
     def from_bits(self, bits: Value) -> Value:
         return self.b.bitcast(bits, self.type)
+
+    def any_over(self, bits: Value, bound: float) -> Value:
+        """Whether the float in any lane is over a positive bound. A NaN may count either way."""
+        b = self.b
+        if self.single and not self.threaded:
+            # Several registers are cheaper to merge before the comparison than after it.
+            greater = partial(arithmetic.apply, b, "max", DType.I32)
+            bits = shuffles.across_lanes(b, bits, lambda *pair: greater(pair), b.target.vector_bytes // 4)
+        return b.any(bits > b.bitcast(b.const(self.type.vector(bits.type.lanes), bound), bits.type))
 
     def flip(self, x: Value, bits: Value) -> Value:
         """`-x` where the top bit of `bits` is set."""
