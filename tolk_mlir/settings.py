@@ -256,7 +256,9 @@ PARALLEL = integer(
     "PARALLEL",
     usable_cores(),
     minimum=0,
-    **_process("Processes that compile a large program, or search; 0 works in the caller", shared_name=True),
+    **_process(
+        "Processes that compile a large program, or search; under 2, the caller alone", shared_name=True
+    ),
 )
 THREADS = integer("THREADS", usable_cores(), minimum=1, **_process("Threads that run CPU kernels"))
 CC = string("CC", "clang", **_process("Links an exported shared library; `cc` does if the default is absent"))

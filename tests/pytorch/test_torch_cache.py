@@ -1,6 +1,5 @@
 """The cache of builds by their ATen graph."""
 
-import os
 import subprocess
 import sys
 from unittest import mock
@@ -101,12 +100,13 @@ def test_what_the_key_does_not_cover_is_imported_each_time():
 
 
 def test_a_hit_in_a_new_process_imports_no_compiler():
-    assert run(torch.nn.Linear(6, 8), X, freeze=True)[1]
+    """The first run is in a new process too, as other tests declare settings, which are part of the key."""
     script = """
 import sys, torch
 model, x = torch.nn.Linear(6, 8), torch.randn(4, 6)
 with torch.no_grad():
     torch.testing.assert_close(torch.compile(model, backend="tolk", options={"freeze": True})(x), model(x))
-assert "xdsl" not in sys.modules
+print("xdsl" in sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script], env=os.environ, check=True)
+    imported = [subprocess.check_output([sys.executable, "-c", script], text=True).strip() for _ in range(2)]
+    assert imported == ["True", "False"]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+from abc import ABCMeta
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
@@ -54,7 +55,13 @@ def _quoted(text: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
-class TextAttr(Data[T]):
+class PlainMeta(ABCMeta):
+    """Makes `isinstance` faster than xDSL's abstract bases do. It ignores `register`."""
+
+    __instancecheck__ = type.__instancecheck__
+
+
+class TextAttr(Data[T], metaclass=PlainMeta):
     """An attribute that can be read and written without its name and angle brackets."""
 
     DEFAULT: ClassVar[Any] = ()

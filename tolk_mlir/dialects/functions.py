@@ -30,14 +30,14 @@ def tensor_of(value: SSAValue) -> Tensor:
 
 def origins(location: Attribute) -> Iterator[tuple[str | None, FileLineColLoc | None]]:
     """The name and source position of each graph node that an op with this location came from."""
-    if isinstance(location, FusedLoc) and isinstance(location.locations, ArrayAttr):
+    if type(location) is FusedLoc and isinstance(location.locations, ArrayAttr):
         for part in location.locations.data:
             yield from origins(part)
-    elif isinstance(location, NameLoc):
+    elif type(location) is NameLoc:
         inner = location.location
         # Between the name and the place there may be a required pipeline: see `provenance`.
-        inner = inner.location if isinstance(inner, NameLoc) else inner
-        yield location.desc.data, inner if isinstance(inner, FileLineColLoc) else None
+        inner = inner.location if type(inner) is NameLoc else inner
+        yield location.desc.data, inner if type(inner) is FileLineColLoc else None
     elif isinstance(location, FileLineColLoc):
         yield None, location
 

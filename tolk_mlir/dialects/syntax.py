@@ -26,7 +26,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from tolk_mlir.dialects.attributes import TensorType, TextAttr
+from tolk_mlir.dialects.attributes import PlainMeta, TensorType, TextAttr
 
 
 def require(holds: object, message: str) -> None:
@@ -47,7 +47,7 @@ def _property_types(op: type[SyntaxOp]) -> dict[str, Any]:
     return {name: next(iter(field.constr.get_bases() or ())) for name, field in definitions.items()}
 
 
-class SyntaxOp(IRDLOperation):
+class SyntaxOp(IRDLOperation, metaclass=PlainMeta):
     SYNTAX: ClassVar[str]
     RESULT_TYPE: ClassVar[type[TextAttr[Any]]] = TensorType
     ARGUMENT_TYPE: ClassVar[type[TextAttr[Any]]] = TensorType

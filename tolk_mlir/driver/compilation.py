@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -28,7 +28,7 @@ from tolk_mlir.driver.stages import entry_of, passes_to, require_lowered, run_pa
 from tolk_mlir.driver.text import new_context, parse_module, print_module
 from tolk_mlir.driver.verify import verify
 from tolk_mlir.driver.watching import is_watched, watching
-from tolk_mlir.outcome import Location, Phase, tag
+from tolk_mlir.outcome import Phase, tag
 from tolk_mlir.support import debug, remarks
 from tolk_mlir.support.remarks import Remark
 from tolk_mlir.targets import Target
@@ -52,10 +52,8 @@ class Compilation:
         """Whether the program was found in the cache, or was fit to be put there."""
         self._plain: dict[str, str] = {}
         self.fingerprint = Fingerprint(source)
+        self._places = cache(lambda: [location_of(op) for op in source.walk()])
         self.codec = Codec(self.fingerprint.blobs, self._places)
-
-    def _places(self) -> list[Location | None]:
-        return [location_of(op) for op in self.source.walk()]
 
     def _key(self, input_digest: str, pipeline: Pipeline) -> str | None:
         if any(step.options.get("manifests") for step in pipeline):
