@@ -1,1 +1,1 @@
-"""The caches of fused graphs, searched schedules and programs, in memory and on disk."""
+"""The caches of fused graphs, searched schedules, programs and PyTorch graphs, in memory and on disk."""
