@@ -43,7 +43,7 @@ def attention(q, k, v):
     return e / e.sum(-1, keepdims=True) @ v
 
 
-FILTERS = np.arange(180, dtype=np.float32).reshape(20, 3, 3)
+FILTERS = np.arange(108, dtype=np.float32).reshape(12, 3, 3)
 FUNCTIONS = {
     "attention": attention,
     "matmul": lambda q, k, v: q.T @ k + 1,
@@ -58,6 +58,7 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("dynamic", [None, {name: {0: "n"} for name in "qkv"}], ids=["static", "dynamic"])
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_what_the_compiler_makes_is_proved_in_bounds(name, dynamic):
     arrays = np.random.default_rng(0).standard_normal((3, 37, 21), np.float32)
     with settings.context(CHECK_OOB=True):

@@ -22,7 +22,8 @@ def side_by_side(
     b: Builder, function: Callable[[Value], Value], values: Sequence[Value], most: int
 ) -> list[Value]:
     """`function`, which works lane by lane, of each value. Up to `most` vectors go through it as one."""
-    pending, results = [value for value in dict.fromkeys(values) if value.type.lanes > 1], {}
+    pending = [value for value in dict.fromkeys(values) if value.type.lanes > 1]
+    results: dict[Value, Value] = {}
     while pending:
         count = 1 << min(len(pending), most).bit_length() - 1
         parts, pending = pending[:count], pending[count:]
