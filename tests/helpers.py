@@ -37,14 +37,12 @@ def check(source, *arrays, device="cpu", pipeline=None, dynamic=None, against=No
 
 
 @contextmanager
-def made_up_times(tasks_count=True):
+def made_up_times():
     """A timer for searches in this process, which favours more tasks, then less code, and is never noisy."""
 
     def profile(executable, *arrays):
         (kernel,) = executable.program.kernels
-        return (
-            (len(kernel.code) + zlib.crc32(kernel.code) % 7) / int(kernel.tasks) ** (tasks_count / 2) + 1e-3,
-        )
+        return ((len(kernel.code) + zlib.crc32(kernel.code) % 7) / int(kernel.tasks) ** 0.5 + 1e-3,)
 
     with mock.patch.object(CpuExecutable, "profile", profile):
         yield

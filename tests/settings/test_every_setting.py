@@ -1,6 +1,7 @@
 """Each declared setting needs a case here, which shows that it has the reach that it claims."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tolk_mlir import interpreter, settings
 from tolk_mlir.cache import table
 from tolk_mlir.driver.lowered import prepare
 from tolk_mlir.driver.stages import entry_of
+from tolk_mlir.search import beam, moves
 from tolk_mlir.tools.inputs import make_arguments
 
 GPU = "sim:sm_80"
@@ -30,14 +32,28 @@ def product(m, k, n, dtype=np.float16):
     return case(np.matmul, (m, k), (k, n), dtype=dtype, device=GPU)
 
 
-def searched(function, *shapes, device="cpu", tasks_count=True, **values):
+def searched(function, *shapes, device="cpu", **values):
     """A compilation under a search, unless BEAM is the setting in question. Its timer is a stand-in."""
 
     def lower():
-        with settings.context(PARALLEL=0, **values), made_up_times(tasks_count):
+        with settings.context(PARALLEL=0, **values), made_up_times():
             return case(function, *shapes, device=device)()
 
     return lower
+
+
+def only_tails(lower):
+    """The search may change nothing but what is peeled, so that its winner is the same on any machine."""
+
+    def unpeeled(actions):
+        return [action for action in actions if action.verb != "peel"]
+
+    def neighbours(outline, actions, *rest):
+        return [
+            each for each in moves.neighbours(outline, actions, *rest) if unpeeled(each) == unpeeled(actions)
+        ]
+
+    return mock.patch.multiple(beam, neighbours=neighbours, seeds=lambda *_: [])(lower)
 
 
 LONG_SUM = case(np.sum, 1 << 20)
@@ -50,7 +66,7 @@ OUTPUT_CASES = {
     "BEAM_ESTIMATE": (False, searched(np.add, (1 << 18, 2), 2, BEAM=1, NOOPT=True)),
     "BEAM_LOCAL_MAX": (1, searched(np.negative, 4096, device=GPU, BEAM=1)),
     "BEAM_MIN_PROGRESS": (1e9, searched(np.negative, 20000, BEAM=1)),
-    "BEAM_PADTO": (True, searched(np.exp, 201, tasks_count=False, BEAM=1)),
+    "BEAM_PADTO": (True, only_tails(searched(np.exp, 201, BEAM=1))),
     "BEAM_UOPS_MAX": (1, searched(np.negative, (20, 50), BEAM=1)),
     "BEAM_UPCAST_MAX": (0, searched(np.negative, (20, 50), BEAM=1)),
     "JITBEAM": (1, searched(np.negative, (20, 50))),
