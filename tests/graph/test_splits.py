@@ -120,3 +120,16 @@ def test_one_program_multiplies_every_length():
     for length in (5, 0, 1, 16385, 50021):
         x = integers(length, 3)
         np.testing.assert_array_equal(gram(x), x.T @ x)
+
+
+@pytest.mark.parametrize("kind", [np.add, np.maximum])
+def test_a_histogram_fills_several_copies_on_a_cpu(kind):
+    def histogram(counts, bins, weights):
+        kind.at(counts, bins, weights)
+
+    bins, weights = integers(70001) % 37 - 5, integers(70001) + 50
+    counts, expected = integers(37), integers(37)
+    assert "reduce" in tk.jit(histogram).lower(counts, bins, weights).text("kernel")
+    tk.jit(histogram)(counts, bins, weights)
+    histogram(expected, bins, weights)
+    np.testing.assert_array_equal(counts, expected)

@@ -48,6 +48,11 @@ def adam(p, g, m, v):
     p -= 0.01 * m / (np.sqrt(np.abs(v)) + 1e-8)
 
 
+def stencil(x):
+    down = x[:-2] + 2 * x[1:-1] + x[2:]
+    return down[:, 2:] - down[:, :-2]
+
+
 def arrays(*shapes):
     return [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
 
@@ -70,6 +75,7 @@ ONE_KERNEL = {
     "heads split and merged": (multi_head, arrays((2, 70, 96))),
     "argmax": (lambda x: x.argmax(1), arrays((70, 333))),
     "views": (lambda x: np.pad(x.T[::-2], 2).reshape(-1) * 2, arrays((70, 33))),
+    "separable stencil": (stencil, arrays((70, 133))),
     "optimiser step": (adam, arrays(*[(50, 70)] * 4)),
 }
 

@@ -182,3 +182,18 @@ def test_a_block_that_is_staged_outside_a_loop_does_not_use_its_variable():
     schedule = "tile(j, vector 8) block(i, 4) parallel(i) order(j, i) peel(j) stage(x.1)"
     text = re.sub(r"schedule \[.*\]", f"schedule [{schedule}]", lowered.text("kernel"), count=1)
     check(text, x, against=lowered.module)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("dynamic", [None, {"x": {0: "n", 1: "m"}}], ids=["static", "dynamic"])
+@pytest.mark.parametrize(("shape", "axes"), [((9, 32003), 1), ((1001, 40), 0), ((150, 150), (0, 1))])
+def test_a_long_sum_keeps_its_small_terms_whatever_its_blocks(shape, axes, dynamic, optimize):
+    def softmax(x):
+        e = np.exp(x - x.max(axes, keepdims=True))
+        return e / e.sum(axes, keepdims=True)
+
+    # Each weight but the first is just under half an ulp of 1.
+    x = np.full(shape, -16.7, np.float32)
+    x[0, 0] = 0
+    with tk.settings.context(NOOPT=not optimize):
+        check(softmax, x, dynamic=dynamic)

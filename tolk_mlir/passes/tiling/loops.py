@@ -7,16 +7,17 @@ Where padding makes the loads end before the axis does, the first loop stops the
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from xdsl.ir import Operation, SSAValue
 
-from tolk_mlir.algebra.index import ZERO, Condition, Index, ceil_div, maximum, minimum
+from tolk_mlir.algebra.index import ZERO, Condition, Index, ceil_div, maximum, minimum, product
 from tolk_mlir.algebra.layout import Layout, layout_size
 from tolk_mlir.dialects import kernel
-from tolk_mlir.passes.schedule.record import Layouts, Schedule
+from tolk_mlir.passes.schedule.record import SUM_BLOCK, Layouts, Schedule
 from tolk_mlir.passes.tiling.scopes import Scope, State, Writer, innermost
 
 
@@ -89,6 +90,8 @@ class Place:
 
 
 Body = Callable[[Place, State], State]
+Subtotal = Callable[[Scope, State, Callable[[State], State]], State]
+"""Starts a sum at zero in a scope, has the function add to it, and adds what that gives to the state."""
 
 
 class Loops:
@@ -130,12 +133,21 @@ class Loops:
         return _nest(self._blocks, self.ordered(axes), place, state, body)
 
     def tiles(
-        self, axes: Iterable[str], place: Place, state: State, body: Body, padded: bool = False
+        self,
+        axes: Iterable[str],
+        place: Place,
+        state: State,
+        body: Body,
+        padded: bool = False,
+        subtotal: Subtotal | None = None,
     ) -> State:
-        """With `padded`, an axis that is not peeled runs to the end of its capacity."""
+        """With `padded`, an axis that is not peeled runs to the end of its capacity.
+
+        With `subtotal`, each axis's tiles are taken in short runs, which are summed apart.
+        """
 
         def enter(axis: str, place: Place, state: State, inner: Body) -> State:
-            return self._tiles(axis, place, state, inner, padded)
+            return self._tiles(axis, place, state, inner, padded, subtotal)
 
         return _nest(enter, self.ordered(axes), place, state, body)
 
@@ -244,7 +256,39 @@ class Loops:
             return None
         return part.substitute({axis: 0, **{each: place.tiles[each].start for each in others}}) + 1
 
-    def _tiles(self, axis: str, place: Place, state: State, body: Body, padded: bool) -> State:
+    def is_long(self, axes: Iterable[str], place: Place) -> bool:
+        """Whether the current blocks may have too many tiles between them to be added in a row."""
+        count = product(
+            ceil_div(self.capacity(axis), layout_size(place.layouts.get(axis, ()))) for axis in axes
+        )
+        return not count.is_constant or int(count) > 2 * SUM_BLOCK
+
+    def _in_runs(
+        self,
+        axis: str,
+        outer: Scope,
+        bounds: tuple[Index, Index],
+        state: State,
+        trip: Callable[[Index, Scope, State], State],
+        subtotal: Subtotal,
+    ) -> State:
+        first, count = bounds[0], self.writer.ranges.simplify(bounds[1] - bounds[0])
+        length = max(SUM_BLOCK, math.isqrt(max(int(count), 0))) if count.is_constant else SUM_BLOCK
+
+        def run(number: Index, scope: Scope, state: State) -> State:
+            def step(within: Index, scope: Scope, state: State) -> State:
+                return trip(first + number * length + within, scope, state)
+
+            steps = ZERO, minimum(count - number * length, length)
+            return subtotal(
+                scope, state, lambda zero: self.writer.loop(scope, f"{axis}_tile", steps, zero, step)
+            )
+
+        return self.writer.loop(outer, f"{axis}_run", (ZERO, ceil_div(count, length)), state, run)
+
+    def _tiles(
+        self, axis: str, place: Place, state: State, body: Body, padded: bool, subtotal: Subtotal | None
+    ) -> State:
         span, layout = place.spans[axis], place.layouts.get(axis, ())
         if only := self.single(span, place.layouts):
             return body(place.with_tile(axis, only, place.scope), state)
@@ -256,6 +300,8 @@ class Loops:
                 tile = make(number * size, innermost([scope, span.scope]))
                 return body(place.with_tile(axis, tile, scope), state)
 
+            if subtotal:
+                return self._in_runs(axis, place.scope, (first, stop), state, trip, subtotal)
             return self.writer.loop(place.scope, f"{axis}_tile", (first, stop), state, trip)
 
         def whole(local: Index, scope: Scope) -> Tile:

@@ -320,13 +320,19 @@ class Tiler:
             inputs[0] = writer.broadcast(scope, inputs[0], folded - axes_of(inputs))
             return [writer.value(scope, tile.DotOp, [*inputs, state[0]], named_of(state[0]), core=core)]
 
+        def subtotal(scope: Scope, state: State, add_to: Callable[[State], State]) -> State:
+            (part,) = add_to([writer.broadcast(scope, neutral, dims)])
+            return [combine(scope, state[0], part)]
+
         def in_block(place: Place, state: State) -> State:
+            rounds = kind == "add" and dtype.is_float and not core
+            # A workgroup's threads share a long sum out. One thread takes it in runs, whatever its blocks.
+            alone = isinstance(op, kernel.ReduceOp) and self.schedule.threads == 1
+            runs = subtotal if rounds and alone and self.loops.is_long(axes, place) else None
+            add_to = partial(self.loops.tiles, axes, place, body=in_tile, subtotal=runs)
             blocked = any(place.spans[axis] is not self.loops.whole[axis] for axis in own)
             several = not all(self.loops.single(place.spans[axis], place.layouts) for axis in axes)
-            if not (blocked and several and kind == "add" and dtype.is_float and not core):
-                return self.loops.tiles(axes, place, state, in_tile)
-            (part,) = self.loops.tiles(axes, place, [writer.broadcast(place.scope, neutral, dims)], in_tile)
-            return [combine(place.scope, state[0], part)]
+            return subtotal(place.scope, state, add_to) if rounds and blocked and several else add_to(state)
 
         start = writer.broadcast(place.scope, neutral if addend is None or apart else addend, dims)
         (total,) = self.loops.blocks(own, place, [start], in_block)

@@ -14,13 +14,11 @@ from tolk_mlir.passes.schedule.cpu.common import CpuDraft
 from tolk_mlir.passes.schedule.cpu.vectors import vector_axes, vector_lanes
 from tolk_mlir.passes.schedule.draft import digits, round_up
 from tolk_mlir.passes.schedule.outline import Outline, Reduction, cost
+from tolk_mlir.passes.schedule.record import SUM_BLOCK
 from tolk_mlir.targets.description import CACHE_LINE
 
 TASK_POINTS = 4096
 """Enough that finding a task's place costs nothing."""
-SUM_BLOCK = 128
-"""Tiles that are added in a row before their sum joins the total, which keeps rounding errors from piling up.
-"""
 WORTH_STAGING = 10
 """The cost from which a value that two loops need is kept in scratch rather than computed twice."""
 FOLD_BLOCK = 256
