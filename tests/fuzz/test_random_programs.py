@@ -104,3 +104,31 @@ def test_a_flattened_view_of_symbolic_size_is_flipped(source, device):
     flipped = tk.jit(function, device=device, dynamic={"x": {0: "m", 1: "n"}})
     for x in (np.arange(15).reshape(3, 5), np.arange(38).reshape(19, 2)):
         assert np.array_equal(flipped(x), function(x))
+
+
+def test_a_strided_load_whose_last_vectors_are_masked_off_reads_nothing_there():
+    text = """
+        kernel.program @f(%x: f32[2]) {
+          %y = kernel.alloc : f32[2, 15, 16]
+          kernel.launch @k(%x, %y)
+          kernel.return %y
+        }
+        tile.func @k(%x: in f32[2], %y: out f32[2, 15, 16])
+            dims (k = [vector 16], i = [register 2]) operations 0 {
+          tile.for m from 0 to 15 {
+            %0 = tile.load %x[2*k + (m floordiv 3) + (m mod 3) + i - 4] where ((m floordiv 3) < 3,
+                (m floordiv 3) >= 2, 2*k + (m mod 3) < 3, 2*k + (m mod 3) >= 2, k < 2) : f32<i, k>
+            tile.store %0 to %y[240*i + 16*m + k]
+            tile.yield
+          }
+        }"""
+    x, expected = np.float32([3, 5]), np.zeros((2, 15, 16), np.float32)
+    expected[:, 6, 1] = expected[:, 8, 0] = x
+    np.testing.assert_array_equal(run_fenced(tk.compile(text).program, [x], at_end=True)[0], expected)
+
+
+def test_a_product_with_no_rows_at_all_is_scheduled():
+    lines = ("v0 = np.einsum('bck,ock->bo', a0[1:1:-2], a1)",)
+    arguments = {"a0": np.ones((5, 2, 2), np.float32), "a1": np.ones((2, 2, 2), np.float32)}
+    with tk.settings.context(BEAM_STRICT_MODE=True):
+        assert_right(Program(arguments, lines, ("v0",), (5,)), "kernel", "device")
