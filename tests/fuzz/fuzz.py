@@ -181,13 +181,13 @@ def _suits(stage, program, scheduled):
 def _numpy_is_accurate(program):
     """NumPy sums narrow floats in their own type, and sums down a long column without blocking.
 
-    Its `einsum` multiplies before it sums an axis that only one operand has, so it rounds more often.
+    Its `einsum` multiplies before it sums an axis that only one operand has, so it rounds more often. An
+    axis that is empty in one operand and broadcast in the other is such an axis too.
     """
     values = program.values.values()
     for name, labels in re.findall(r"(v\d+) = np\.einsum\('(.*?)'", program.source):
-        if program.values[name].dtype.kind == "f" and any(
-            labels.count(label) == 1 for label in labels if label.isalpha()
-        ):
+        alone = any(labels.count(label) == 1 for label in labels if label.isalpha())
+        if program.values[name].dtype.kind == "f" and (alone or not all(x.size for x in values)):
             return False
     return not any("float16" in x.dtype.name or (x.size > 300 and x.dtype.kind == "f") for x in values)
 

@@ -66,6 +66,9 @@ class Evaluation:
 
     def _elementwise(self, op: tolk.ElementwiseOp, operands: list[Interval]) -> Interval:
         name = op.OPERATOR.name
+        contracted = name == "mul" and op.tensor.dtype.is_float and _is_multiplied_out(op)
+        if contracted and self.tf32 and op.tensor.dtype is DType.F32:
+            operands = list(map(_as_tf32, operands))
         unrounded = elementwise.apply(name, operands, op.tensor.dtype)
         found = unrounded.rounded(op.tensor.dtype)
         if op in self.held and found.dtype.is_narrow_float:
@@ -75,7 +78,7 @@ class Evaluation:
             found = found.including(
                 (operands[0].high == -np.inf) | (operands[1].high == -np.inf), -np.inf, -np.inf
             )
-        if name == "mul" and found.dtype.is_float and _is_multiplied_out(op):
+        if contracted:
             # FMA does not round a product, so one that would overflow may still cancel.
             finite = np.isfinite(operands[0].magnitude) & np.isfinite(operands[1].magnitude)
             largest = np.finfo(found.low.dtype).max

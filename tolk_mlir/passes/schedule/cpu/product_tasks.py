@@ -31,7 +31,7 @@ class ProductTasks:
         outline, lanes = draft.outline, draft.lanes(op.named.dtype)
         self.draft, self.op, self.tile, self.rows = draft, op, tile, rows
         self.batch = outline.in_order(op.named.axes - {*rows, tile.column})
-        self.height = outline.size(rows)
+        self.height = max(outline.size(rows), 1)
         if not outline.extent(rows).is_constant:
             # Planned as one task's worth, fewer rows are shared out well too.
             self.height = min(self.height, MOST_ROWS_IN_TASK)
