@@ -37,6 +37,13 @@ def _action(outline, schedule, chooser):
     )
 
 
+def _is_quadratic(outline, schedule):
+    """Whether each step of a serial loop that may be long would stage a value along all of that loop."""
+    loops = (value.owner.parent_op() for value in schedule.staged)
+    axes = [loop.axis.data for loop in loops if isinstance(loop, kernel.SerialOp)]
+    return any(schedule.block(axis) is None and outline.size([axis]) > 1000 for axis in axes)
+
+
 def reschedule(module, seed, target):
     """Change each kernel's schedule in place, keeping every random action that is not refused."""
     chooser, on_cpu = random.Random(seed), target.family == "cpu"
@@ -51,8 +58,9 @@ def reschedule(module, seed, target):
             else:
                 longer = chooser.choice(neighbours(outline, actions, target, pad=True))
             try:
-                Tiler(outline, apply_actions(outline, longer)).function()
-                actions = longer
+                schedule = apply_actions(outline, longer)
+                Tiler(outline, schedule).function()
+                actions = actions if _is_quadratic(outline, schedule) else longer
             except CauseAt as error:
                 if not isinstance(error.cause, IllegalSchedule):
                     raise
