@@ -46,7 +46,7 @@ def test_the_least_recently_used_go_and_the_bound_holds(tmp_path):
         disk.put(name(number), bytes(1000))
         assert disk.get(name(0)) is not None and bytes_in(tmp_path) <= 3500
         if number == 7:
-            (tmp_path / "size").write_text("damaged")
+            (tmp_path / "tolk.size").write_text("damaged")
     disk.put(name(20), bytes(4000))
     assert [number for number in range(21) if disk.get(name(number))] == [0, 18, 19]
     Disk(tmp_path, 1500).put(name(21), bytes(1000))
@@ -77,7 +77,7 @@ def test_a_full_or_read_only_disk_costs_one_warning(tmp_path, monkeypatch, code)
         disk.put(name(2), b"more")
         disk.put(name(3), b"more")
     assert len(warned) == 1 and (disk.get(name(1)), disk.get(name(2))) == (b"code", None)
-    assert not (tmp_path / "partial").exists()
+    assert not (tmp_path / "tolk.partial").exists()
 
 
 def test_a_writer_that_is_killed_leaves_no_entry_and_no_lock(tmp_path):
@@ -103,3 +103,12 @@ def test_clearing_removes_only_entries(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     assert "programs: 1 entries, 36 bytes" in disk.describe()
     assert disk.clear() == 1 and "total: 0 entries" in disk.describe() and (tmp_path / "notes.txt").exists()
+
+
+def test_a_users_files_in_the_folder_are_left_alone(tmp_path):
+    files = [tmp_path / word for word in ("size", "partial", "lock")]
+    for file in files:
+        file.write_text("mine")
+    disk = Disk(tmp_path, 0)
+    disk.put("programs-" + "0" * 64, b"payload")
+    assert disk.clear() == 1 and {file.read_text() for file in files} == {"mine"}

@@ -4,9 +4,11 @@ Readers take no lock: an entry is renamed into place whole, and one that fails i
 take turns, so that the bound on the size holds. Trouble with the disk costs one warning, and never a result.
 
     programs-<key>    SHA-256 of the name and the payload, then the payload; its mtime is its last use
-    size              never less than the bytes in the entries, so that most writes need not list the folder
-    partial           the entry being written; a killed writer's is overwritten by the next
-    lock
+    tolk.size         never less than the bytes in the entries, so that most writes need not list the folder
+    tolk.partial      the entry being written; a killed writer's is overwritten by the next
+    tolk.lock
+
+The folder may hold a user's files too, so these names are no plain words.
 """
 
 from __future__ import annotations
@@ -29,6 +31,7 @@ from tolk_mlir import settings
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
 
 _ENTRY = re.compile(r"([a-z]+)-[0-9a-f]{64}")
+_LEDGER, _PARTIAL, _LOCK = "tolk.size", "tolk.partial", "tolk.lock"
 _DIGEST_BYTES = 32
 _LEDGER_BYTES = 20
 _LOCK_SECONDS = 5
@@ -65,7 +68,7 @@ class Disk:
     def _locked(self) -> Iterator[None]:
         # The filelock package stops other threads during a fork, which is waiting for their compiles.
         deadline = time.monotonic() + _LOCK_SECONDS
-        with open(self.folder / "lock", "ab") as file:
+        with open(self.folder / _LOCK, "ab") as file:
             while True:
                 try:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -95,7 +98,7 @@ class Disk:
         return payload
 
     def put(self, name: str, payload: bytes) -> None:
-        content, partial = _checksum(name, payload) + payload, self.folder / "partial"
+        content, partial = _checksum(name, payload) + payload, self.folder / _PARTIAL
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._require_private()
@@ -113,7 +116,7 @@ class Disk:
 
     def _reserve(self, size: int) -> bool:
         """Evicts until `size` more bytes fit, and counts them. False if they never would."""
-        ledger = self.folder / "size"
+        ledger = self.folder / _LEDGER
         room = self.limit - _LEDGER_BYTES if self.limit else float("inf")
         fits = size <= room
         size *= fits
@@ -153,7 +156,7 @@ class Disk:
         try:
             with self._locked():
                 names = [name for name, _ in self._entries()]
-                for name in (*names, "size", "partial"):
+                for name in (*names, _LEDGER, _PARTIAL):
                     (self.folder / name).unlink(missing_ok=True)
         except OSError as error:
             raise self._refusal(error) from None
