@@ -12,8 +12,10 @@ from xdsl.passes import ModulePass
 import tolk_mlir as tk
 from tolk_mlir import settings
 from tolk_mlir.cache import identity, table
+from tolk_mlir.dialects.attributes import ScalarAttr
 from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.driver.compilation import NotCached
+from tolk_mlir.driver.text import print_module
 from tolk_mlir.support import remarks
 
 ADD = """
@@ -54,7 +56,7 @@ def tables(folder):
 
 
 def start(code, *arguments, **variables):
-    command = [sys.executable, "-B", *(["-c", code] if isinstance(code, str) else [code]), *arguments]
+    command = [sys.executable, "-B", "-c", code, *arguments]
     return subprocess.Popen(command, env={**os.environ, **variables}, stdout=subprocess.PIPE, text=True)
 
 
@@ -140,32 +142,27 @@ def test_remarks_survive_the_cache_and_follow_the_source():
     assert tk.compile("\n" + ADD, pipeline=pipeline).remarks[0].location.line == 3
 
 
-def test_a_pass_that_files_do_not_describe_is_never_cached():
-    class Local(Comment):
-        pass
+@pytest.mark.parametrize("name", ["retune", "tolk-guard-views"])
+@pytest.mark.parametrize("place", ["tolk-simplify", "kernel-plan-memory", "kernel-to-tile"])
+def test_a_users_pass_is_never_skipped_whatever_it_reads(name, place, monkeypatch):
+    def apply(self, ctx, module):
+        for op in module.walk():
+            if op.name.endswith(".constant"):
+                op.properties["value"] = ScalarAttr.new(float(os.environ["TUNED"]))
 
-    for instance in (Local(), Comment(notes=[])):
-        pipeline = tk.default_pipeline().insert_before("tolk-simplify", instance)
-        tk.compile(ADD, pipeline=pipeline)
-        assert not is_cached(ADD, pipeline=pipeline)
+    retune = type("Retune", (Comment,), {"name": name, "apply": apply})
+    source, pipeline = ADD.replace("0.0", "1.0"), tk.default_pipeline().insert_before(place, retune())
+    for value in (2, 3, 2):
+        monkeypatch.setenv("TUNED", str(value))
+        assert tk.compile(source, pipeline=pipeline)([0.0])[0] == value
+    assert is_cached(source, pipeline=pipeline) == (place != "kernel-to-tile")
 
 
-USER_PASS = """
-import numpy as np, tolk_mlir as tk
-from xdsl.passes import ModulePass
-from tolk_mlir.dialects.attributes import ScalarAttr
-
-class Retune(ModulePass):
-    name = "retune"
-    def apply(self, ctx, op):
-        import tuning
-        for inner in op.walk():
-            if inner.name == "tolk.constant":
-                inner.value = ScalarAttr.new(tuning.VALUE * 1.0)
-
-pipeline = tk.default_pipeline().insert_before("tolk-simplify", Retune())
-print(tk.compile(%r, pipeline=pipeline)([0.0])[0])
-"""
+def test_a_required_precision_is_part_of_the_key():
+    text = print_module(tk.compile(ADD.replace("0.0", "1.0")).at("kernel"), locations=True)
+    tk.compile(text)
+    with pytest.raises(tk.precision.PipelineError):
+        tk.compile(text.replace("compute f32", "compute f64"))
 
 
 @pytest.fixture
@@ -174,15 +171,6 @@ def private_copy(tmp_path):
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(tk.__file__).parent, tmp_path / "copy/tolk_mlir", ignore=ignored)
     return {"PYTHONPATH": str(tmp_path / "copy"), "PYTHONSAFEPATH": "1"}
-
-
-def test_editing_a_users_pass_or_what_it_imports_is_seen(tmp_path, folder):
-    script, printed = tmp_path / "script.py", []
-    for factor, value in ((1, 2), (1, 3), (2, 3)):
-        script.write_text((USER_PASS % ADD).replace("* 1.0", f"* {factor}.0"))
-        (tmp_path / "tuning.py").write_text(f"VALUE = {value}")
-        printed.append(float(output(start(script))))
-    assert printed == [2, 3, 6]
 
 
 def test_editing_our_sources_is_seen_even_while_a_process_runs(tmp_path, folder, private_copy):

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from tolk_mlir import plugins
+from tolk_mlir.cache.identity import PLUGIN_TEXTS
 from tolk_mlir.passes import ADDED_VERBS, multiverse
 
 
@@ -15,6 +16,7 @@ def own_folder(tmp_path, monkeypatch):
     yield
     multiverse.cache_clear()
     ADDED_VERBS.clear()
+    PLUGIN_TEXTS.clear()
     while plugins._LOADED:
         del sys.modules[plugins._LOADED.popitem()[0]]
 

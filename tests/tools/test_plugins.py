@@ -1,5 +1,7 @@
+import importlib
 import os
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,12 @@ import pytest
 from tool_support import EXAMPLES, HALVES, PLANTED, SCRIPTS, command, program, write
 
 import tolk_mlir as tk
+from tolk_mlir.driver.lowered import prepare
 from tolk_mlir.driver.text import parse_module, print_module
+from tolk_mlir.outcome import InvalidProgram
+from tolk_mlir.passes import ADDED_VERBS, other_passes
+from tolk_mlir.passes.schedule import actions
+from tolk_mlir.support import setting
 from tolk_mlir.tools import tolk_opt, tolk_run
 
 X = np.arange(16, dtype=np.float32).reshape(2, 8)
@@ -107,6 +114,44 @@ def test_editing_an_action_never_gives_the_old_program():
     assert programs[0] != programs[1]
 
 
+def test_what_an_action_reads_never_gives_the_old_program(monkeypatch):
+    @tk.plugins.action
+    def vectorize(schedule, outline, axis):
+        return actions.tile(schedule, outline, axis, ("vector", int(os.environ["LANES"])))
+
+    step = 'kernel-set-schedules{schedules="halves_y [vectorize(j)]"}'
+    pipeline, programs = tk.default_pipeline().insert_before("kernel-schedule", step), []
+    for lanes in "48":
+        monkeypatch.setenv("LANES", lanes)
+        programs.append(tk.compile("in.mlir", pipeline=pipeline).program)
+    assert programs[0] != programs[1]
+
+
+def test_a_file_that_may_patch_the_compiler_is_part_of_the_key():
+    keys = {prepare(parse_module(HALVES)).key()}
+    for text in ("LIMIT = 1", "LIMIT = 2"):
+        tk.plugins.load(write("patch.py", text))
+        keys.add(prepare(parse_module(HALVES)).key())
+    assert len(keys) == 3
+
+
+def test_an_edited_plugin_replaces_all_that_it_brought(monkeypatch):
+    monkeypatch.setattr(setting, "_DECLARED", dict(setting._DECLARED))
+    with pytest.raises(InvalidProgram, match="SystemExit"):
+        tk.plugins.load(write("everything.py", EVERYTHING + "raise SystemExit"))
+    tk.plugins.load(write("everything.py", EVERYTHING))
+    edited = EVERYTHING.replace('"add"', '"mul"').replace("expand-mine", "grow").replace("vectorize", "widen")
+    tk.plugins.load(write("everything.py", edited))
+    assert tk.settings.lookup("MINE_OPERATOR").value == "mul" and list(ADDED_VERBS) == ["widen"]
+    assert "grow" in other_passes() and "expand-mine" not in other_passes()
+
+
+def test_an_edit_is_seen_in_a_plugin_that_was_first_imported():
+    write("imported.py", "VALUE = 1"), sys.path.append(os.getcwd())
+    assert importlib.import_module("imported") is tk.plugins.load("imported.py")
+    assert tk.plugins.load(write("imported.py", "VALUE = 2")).VALUE == 2
+
+
 def test_the_edits_apply_in_order(tool):
     edits = "--skip tile-order --insert-before tolk-fuse=cse,dce --replace cse=drop-fence"
     edits += " --insert-after dce=swap-sub"
@@ -160,6 +205,7 @@ def test_a_pdl_pattern_rewrites_a_graph(tool):
         ("", "--load absent.py", "cannot read absent.py"),
         ("", "--load json.py", "has the name of another Python module"),
         (PLANTED.replace("swap-sub", "tolk-fuse"), "--load p.py", "already is a pass called tolk-fuse"),
+        (PLANTED, "--load planted.py --load p.py", "already is a pass called swap-sub"),
         ("", "--emit tile --insert-after cse", "takes PASS=NEW"),
         ("", "--emit tile --skip fuse", "the pipeline has no pass 'fuse'"),
         ("", "--skip tile-order", "runs only with --export or --emit"),

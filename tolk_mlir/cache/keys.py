@@ -6,18 +6,11 @@ from collections.abc import Iterable
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Attribute, Block, SSAValue
-from xdsl.passes import ModulePass
 
-from tolk_mlir.cache.identity import (
-    code_identity,
-    compiler_identity,
-    digest_of,
-    pass_identity,
-    target_identity,
-)
+from tolk_mlir.cache.identity import compiler_identity, digest_of, target_identity
 from tolk_mlir.dialects.attributes import Blob, BlobAttr, TextAttr
 from tolk_mlir.dialects.functions import origins
-from tolk_mlir.passes import ADDED_VERBS
+from tolk_mlir.dialects.provenance import nodes_of
 from tolk_mlir.settings import Shaping
 from tolk_mlir.targets import Target
 
@@ -48,6 +41,7 @@ class Fingerprint:
                         for region in op.regions
                     ],
                     [name for name, _ in origins(op.location) if name],
+                    [node.demand.text for node in nodes_of(op.location)],
                 )
             )
         self.digest = digest_of(rows)
@@ -72,12 +66,5 @@ class Fingerprint:
         return text
 
 
-def compilation_key(
-    input_digest: str, target: Target, pipeline: str, instances: Iterable[ModulePass], shaping: Shaping
-) -> str | None:
-    """None if one of the pipeline's ready-built passes, or a plugin's schedule action, has no identity."""
-    passes = [pass_identity(instance) for instance in instances]
-    passes += map(code_identity, ADDED_VERBS.values())
-    if None in passes:
-        return None
-    return digest_of(input_digest, target_identity(target), compiler_identity(), pipeline, passes, shaping)
+def compilation_key(input_digest: str, target: Target, pipeline: str, shaping: Shaping) -> str:
+    return digest_of(input_digest, target_identity(target), compiler_identity(), pipeline, shaping)

@@ -1,13 +1,16 @@
 """One module on its way to a program, through the caches.
 
 The fused and planned graph is cached apart from the program, so that a change to a later pass repeats only
-what follows. A failure is never cached, and neither is a result whose key is in doubt (`cache.identity`).
+what follows. A failure is never cached.
+
+No key can tell what someone else's pass does, as it may read any file, module or variable. So it always runs,
+and what it leaves is the input that is looked up.
 """
 
 from __future__ import annotations
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 
 from xdsl.dialects.builtin import ModuleOp
@@ -19,6 +22,7 @@ from tolk_mlir.cache.entries import Codec
 from tolk_mlir.cache.identity import digest_of
 from tolk_mlir.cache.keys import Fingerprint, compilation_key
 from tolk_mlir.cache.table import GRAPHS, PROGRAMS
+from tolk_mlir.dialects import kernel
 from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.driver.backends import backend_of
 from tolk_mlir.driver.fallback import SCHEDULE, fall_back
@@ -28,7 +32,8 @@ from tolk_mlir.driver.stages import entry_of, passes_to, require_lowered, run_pa
 from tolk_mlir.driver.text import new_context, parse_module, print_module
 from tolk_mlir.driver.verify import verify
 from tolk_mlir.driver.watching import is_watched, watching
-from tolk_mlir.outcome import Phase, tag
+from tolk_mlir.outcome import CauseAt, Phase, tag
+from tolk_mlir.passes import ADDED_VERBS
 from tolk_mlir.support import debug, remarks
 from tolk_mlir.support.remarks import Remark
 from tolk_mlir.targets import Target
@@ -40,12 +45,22 @@ class NotCached(RuntimeError):
     """ASSERT_COMPILE is on, and a program would have been compiled."""
 
 
+def _split_before_schedules(pipeline: Pipeline) -> tuple[Pipeline, Pipeline]:
+    return pipeline.split_before(next((name for name in pipeline.names if name in (SEARCH, SET)), SCHEDULE))
+
+
+def _may_use_added_action(module: ModuleOp, pipeline: Pipeline) -> bool:
+    schedules = (op.schedule.data for op in module.ops if isinstance(op, kernel.FuncOp))
+    written = {action.verb for schedule in schedules for action in schedule or ()}
+    return any(verb in written or verb in str(pipeline) for verb in ADDED_VERBS)
+
+
 class Compilation:
     """It never changes `source`."""
 
     def __init__(self, source: ModuleOp, target: Target, pipeline: Pipeline, gpu: int | None) -> None:
         entry_of(source)
-        self.source, self.target, self.shaping = source, target, settings.shaping(gpu)
+        self.source, self.target, self.gpu, self.shaping = source, target, gpu, settings.shaping(gpu)
         self.pipeline = pipeline.after(stage_of(source))
         self.reports: list[SearchReport] = []
         self.is_cached = False
@@ -56,16 +71,28 @@ class Compilation:
         self.codec = Codec(self.fingerprint.blobs, self._places)
 
     def _key(self, input_digest: str, pipeline: Pipeline) -> str | None:
-        if any(step.options.get("manifests") for step in pipeline):
-            # The key would name the files, and not what they declare.
+        if not pipeline.is_self_contained or _may_use_added_action(self.source, pipeline):
             return None
-        return compilation_key(input_digest, self.target, str(pipeline), pipeline.instances(), self.shaping)
+        return compilation_key(input_digest, self.target, str(pipeline), self.shaping)
 
     def key(self) -> str | None:
-        """The program's key, or None if it cannot be cached."""
+        """The program's key, or None if the source and the pipeline do not give one."""
         return self._key(self.fingerprint.digest, self.pipeline)
 
     def program(self) -> tuple[Program, list[Remark]]:
+        # Once schedules are chosen the passes stay together, so that a kernel can fall back to the plain one.
+        front = _split_before_schedules(self.pipeline)[0]
+        uncached = max((n for n, step in enumerate(front, 1) if not step.is_self_contained), default=0)
+        if not uncached:
+            return self._found_or_compiled()
+        head, tail = self.pipeline.split_at(uncached)
+        module, early = self._transformed(head)
+        rest = Compilation(module, self.target, tail, self.gpu)
+        program, late = rest.program()
+        self.reports, self._plain = rest.reports, rest._plain
+        return program, early + late
+
+    def _found_or_compiled(self) -> tuple[Program, list[Remark]]:
         start, key, on_disk = time.perf_counter(), self.key(), settings.CCACHE.value
         again = SEARCH in self.pipeline.names and settings.IGNORE_BEAM_CACHE.value
         if key and not again and (payload := PROGRAMS.get(key, on_disk=on_disk)):
@@ -106,7 +133,7 @@ class Compilation:
         return pipeline.remove(SEARCH) if SEARCH in pipeline.names else pipeline
 
     def _lower(self, pipeline: Pipeline, until_built: ExitStack | None = None) -> ModuleOp:
-        front, back = pipeline.split_before(next((n for n in pipeline.names if n in (SEARCH, SET)), SCHEDULE))
+        front, back = _split_before_schedules(pipeline)
         module = self._planned(front)
         if until_built and settings.PARALLEL.value > 1 and back.names[-1:] == [LOWER]:
             from tolk_mlir.lowering.early import compiling
@@ -133,21 +160,27 @@ class Compilation:
             # The entry holds locations, which later diagnostics will quote.
             key = self._key(digest_of(self.fingerprint.digest, self._places()), front)
         if key and not is_watched() and (payload := GRAPHS.get(key, on_disk=level >= 2)):
-            read = partial(parse_module, context=new_context(plugins=bool(front.instances())))
-            module, found = self.codec.read_module(payload, read)
-            for remark in found:
-                remarks.emit(*remark)
-            if settings.DEBUG.value >= debug.SUMMARIES:
-                debug.show("the fused graph was found in the cache")
-            return module
+            # An attribute of someone else's dialect does not parse here, which makes the entry a miss.
+            with suppress(CauseAt):
+                read = partial(parse_module, context=new_context(plugins=False))
+                module, found = self.codec.read_module(payload, read)
+                for remark in found:
+                    remarks.emit(*remark)
+                if settings.DEBUG.value >= debug.SUMMARIES:
+                    debug.show("the fused graph was found in the cache")
+                return module
+        module, found = self._transformed(front)
+        if key and (payload := self.codec.write_module(module, found, partial(print_module, locations=True))):
+            GRAPHS.put(key, payload, on_disk=level >= 2)
+        return module
+
+    def _transformed(self, passes: Pipeline) -> tuple[ModuleOp, list[Remark]]:
         module = self.source.clone()
         if settings.SPEC.value > 0:
             verify(module)
         with remarks.collect() as found:
-            run_passes(module, front, complete=False)
-        if key and (payload := self.codec.write_module(module, found, partial(print_module, locations=True))):
-            GRAPHS.put(key, payload, on_disk=level >= 2)
-        return module
+            run_passes(module, passes, complete=False)
+        return module, found
 
     def at(self, stage: str) -> ModuleOp:
         """A fresh module at `stage`."""

@@ -29,6 +29,7 @@ from tolk_mlir.passes.patterns import ApplyPatternsPass
 IR_STAGES = ("graph", "kernel", "tile", "llvm")
 STAGES = (*IR_STAGES, "llvm-ir", "asm")
 CONVERSIONS = {"tolk-fuse": "kernel", "kernel-to-tile": "tile", "tile-to-llvm": "llvm"}
+_PLAIN = (str, int, float)
 
 
 def _refuse(detail: str) -> CauseAt:
@@ -44,17 +45,25 @@ class Step:
     def build(self) -> ModulePass:
         return get_pass(self.name)(**self.options)
 
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether its text and our sources tell all that it does. Anyone else's pass may read anything."""
+        items = (item for value in self.options.values() for item in _items(value))
+        plain = all(isinstance(item, _PLAIN) for item in items)
+        return self.name in PASSES and plain and not self.options.get("manifests")
+
     def __str__(self) -> str:
         parameters = {name.replace("_", "-"): _parameters(value) for name, value in self.options.items()}
         return str(ArgSpec(self.name, parameters))
 
 
+def _items(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else () if value is None else (value,)
+
+
 def _parameters(value: Any) -> tuple[Any, ...]:
     """What `-p` text cannot express is shown by its type, and does not parse back."""
-    items = value if isinstance(value, tuple) else () if value is None else (value,)
-    return tuple(
-        item if isinstance(item, str | int | float) else f"<{type(item).__name__}>" for item in items
-    )
+    return tuple(item if isinstance(item, _PLAIN) else f"<{type(item).__name__}>" for item in _items(value))
 
 
 class _Instance(Step):
@@ -67,6 +76,11 @@ class _Instance(Step):
 
     def build(self) -> ModulePass:
         return self.instance
+
+    @property
+    def is_self_contained(self) -> bool:
+        # A subclass of one of our passes has its name.
+        return super().is_self_contained and type(self.instance) is get_pass(self.name)
 
 
 @dataclass(frozen=True)
@@ -191,13 +205,15 @@ class Pipeline:
 
     def split_before(self, name: str) -> tuple[Pipeline, Pipeline]:
         """The first part is empty if there is no such pass."""
-        position = self.names.index(name) if name in self.names else 0
+        return self.split_at(self.names.index(name) if name in self.names else 0)
+
+    def split_at(self, position: int) -> tuple[Pipeline, Pipeline]:
         return self._with(self._entries[:position]), self._with(self._entries[position:])
 
     def conversions(self) -> list[str | None]:
         """For each pass, the stage that it converts to."""
         return [entry.enters for entry in self._entries]
 
-    def instances(self) -> list[ModulePass]:
-        """The passes that were given ready built, as every one that is not ours is."""
-        return [step.instance for step in self if isinstance(step, _Instance)]
+    @property
+    def is_self_contained(self) -> bool:
+        return all(step.is_self_contained for step in self)

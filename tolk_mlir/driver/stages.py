@@ -50,7 +50,7 @@ def run_passes(
 ) -> None:
     """Runs every pass on a valid `module`, in place. Unless `complete`, the last one ends no stage."""
     level = settings.SPEC.value
-    context = context or new_context(plugins=bool(pipeline.instances()))
+    context = context or new_context(plugins=not pipeline.is_self_contained)
     with compiling(), tag(Phase.TRANSFORM):
         steps = list(pipeline)
         for place, ends_stage in enumerate([*pipeline.conversions()[1:], complete][: len(steps)]):

@@ -114,8 +114,7 @@ class SearchPass(ModulePass):
         names = list(Outline(function).values)
         alone, shaping = isolate(function), settings.shaping(gpu_index(self.device))
         digest = digest_of(Fingerprint(alone).digest, names, self)
-        key = compilation_key(digest, get_target(self.target), str(rest), (), shaping)
-        assert key is not None
+        key = compilation_key(digest, get_target(self.target), str(rest), shaping)
         if not settings.IGNORE_BEAM_CACHE.value and (payload := SCHEDULES.get(key, on_disk=True)):
             stored = SearchReport.replay(payload.decode())
 

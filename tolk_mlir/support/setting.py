@@ -15,7 +15,7 @@ import re
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from enum import Enum
@@ -146,6 +146,8 @@ def _device_suffixes(device: int) -> tuple[str, ...]:
 
 
 def _check_name(key: str) -> None:
+    if key in _REDECLARABLE.get():
+        return
     if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", key):
         raise SettingError(f"{key!r} cannot name an environment variable")
     if key in _DECLARED:
@@ -212,6 +214,7 @@ _INTERNED: dict[Shaping, Shaping] = {}
 _SCOPES_WITH_SHAPINGS: weakref.WeakSet[_Scope] = weakref.WeakSet()
 _OUTERMOST = _Scope({})
 _SCOPE = ContextVar("settings", default=_OUTERMOST)
+_REDECLARABLE: ContextVar[Collection[str]] = ContextVar("redeclarable", default=())
 _current_scope = _SCOPE.get
 scope_token: Callable[[], object] = _current_scope
 """While this returns the same object, every setting has the same value."""
@@ -225,6 +228,16 @@ def _forget_shapings() -> None:
 def declared() -> tuple[Setting[Any], ...]:
     """Every setting, a plugin's too, sorted by name."""
     return tuple(_DECLARED[key] for key in sorted(_DECLARED))
+
+
+@contextmanager
+def redeclaring(keys: Collection[str]) -> Iterator[None]:
+    """Inside, these settings may be declared anew, as by a plugin that has been edited."""
+    token = _REDECLARABLE.set(keys)
+    try:
+        yield
+    finally:
+        _REDECLARABLE.reset(token)
 
 
 def lookup(key: str) -> Setting[Any]:
