@@ -152,6 +152,8 @@ def test_a_hang_is_a_failure_too(tool):
     [
         ("", "give the command"),
         ("-- true", "does not fail on the input"),
+        ("-o in.mlir -- false", "fails in the same way on an empty module"),
+        ("--load p.py -o p.py -- false", "-o would replace p.py"),
         ("--match x -- false", "does not print"),
         ("--match ( -- false", "no regular expression"),
         ("-- ./absent", "cannot run ./absent"),

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
+import tolk_mlir as tk
 from tolk_mlir.passes import PASSES
+from tolk_mlir.support.files import replace_files
 from tolk_mlir.tools import tolk_opt, tolk_run
 
 SCALE = """tolk.func @scale(%x: f32[n, 3], %at: i64[4]) {
@@ -113,6 +116,12 @@ def test_an_error_shows_its_line_and_touches_no_output(call, tool, old, new, mes
         (tolk_opt, "in.mlir --set NOOPT=true", "NOOPT='true': expected a switch"),
         (tolk_opt, "in.mlir --set NOPT=1", "did you mean NOOPT"),
         (tolk_opt, "in.mlir --set NOOPT", "NAME=VALUE"),
+        (tolk_opt, "in.mlir -o folder/", "cannot write folder/"),
+        (tolk_opt, "in.mlir --size n=3", "for importing a model"),
+        (tolk_opt, "in.mlir --manifest m.toml", "--manifest edits the default pipeline"),
+        (tolk_opt, "in.mlir --manifest m.toml --export f.tolk", "m.toml"),
+        (tolk_run, "f.tolk", "run it with tk.load"),
+        (tolk_run, "in.mlir --bisect -o y.npy", "neither --output"),
         (tolk_run, "in.mlir --device tpu", "unknown device"),
         (tolk_run, "in.mlir --input y=x.npy", "no input 'y'; the program has x, at"),
         (tolk_run, "in.mlir --input x=in.mlir", "cannot read in.mlir"),
@@ -126,6 +135,85 @@ def test_a_mistake_is_one_line(call, tool, arguments, message):
     np.save("x.npy", np.ones((5, 3), np.float32))
     (line,) = call(tool, *arguments.split(), fails=True).splitlines()
     assert line.startswith("tolk-") and message in line
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "message"),
+    [
+        (tolk_opt, "--trace in.mlir", "takes the name of a .json file"),
+        (tolk_opt, "--report in.mlir", "takes the name of a .html file"),
+        (tolk_opt, "-o in.mlir", "stdin is empty"),
+        (tolk_opt, "in.mlir --emit asm -o ./in.mlir", "which is an input"),
+        (tolk_opt, "in.mlir --elide-constants -o in.mlir", "which is an input"),
+        (tolk_opt, "in.mlir --precision * -o in.mlir", "which is an input"),
+        (tolk_opt, "in.mlir --reproducer in.mlir", "which is an input"),
+        (tolk_opt, "m.onnx -o m.onnx", "which is an input"),
+        (tolk_opt, "in.mlir -o t.json --trace t.json", "which is the output of -o"),
+        (tolk_opt, "in.mlir --export mine.o", "mine.h, which is not one of ours"),
+        (tolk_run, "in.mlir -o in.mlir", "which is an input"),
+    ],
+)
+def test_a_slip_loses_no_file(call, monkeypatch, tool, arguments, message):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))
+    Path("m.onnx").write_text("mine"), Path("mine.h").write_text("mine")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert message in call(tool, *arguments.split(), fails=True)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_an_export_replaces_its_own_header(call):
+    for target in ("x86-64", "aarch64"):
+        call(tolk_opt, "in.mlir", "--export", "f.o", "--target", target)
+    assert "aarch64" in Path("f.h").read_text()
+
+
+def with_weights(value):
+    constant = f'tolk.dense "0x{np.full(512, value, np.float32).tobytes().hex()}" : f32[512]'
+    Path("w.mlir").write_text(f"tolk.func @f() {{\n%w = {constant}\ntolk.return %w\n}}")
+    return "w.mlir"
+
+
+def test_weights_replace_only_those_of_the_text_that_is_replaced(call):
+    theirs = [Path("model.safetensors"), Path("weights.safetensors")]
+    for path in theirs:
+        safetensors.numpy.save_file({"w": np.zeros(3)}, path)
+    call(tolk_opt, with_weights(1), "-o", "model", "-p", "cse", "--print-ir-after-all", "--print-ir-dir", ".")
+    assert [safetensors.numpy.load_file(path)["w"].size for path in theirs] == [3, 3]
+    for value in (2, 3):
+        call(tolk_opt, with_weights(value), "-o", "a.mlir")
+    assert len(list(Path().glob("a.*"))) == 2
+    os.rename("a.mlir", "kept.mlir")
+    call(tolk_opt, with_weights(4), "-o", "a.mlir")
+    texts = ("model", "01-after-cse.mlir", "kept.mlir", "a.mlir")
+    assert [tk.compile(text)()[0] for text in texts] == [1, 1, 3, 4]
+
+
+def test_files_that_belong_together_are_replaced_together():
+    with pytest.raises(OSError, match="absent/b"):
+        replace_files({"in.mlir": b"new", "absent/b": b"new"})
+    assert os.listdir() == ["in.mlir"] and Path("in.mlir").read_text() == SCALE
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "e4m3", "e5m2"])
+def test_an_output_of_a_narrow_float_is_an_input_again(call, dtype):
+    text = "tolk.func @f(%x: T[4]) {\n%y = tolk.neg %x : T[4]\ntolk.return %y }"
+    Path("n.mlir").write_text(text.replace("T", dtype))
+    first = call(tolk_run, "n.mlir", "-o", "y.npy")
+    again = [call(tolk_run, "n.mlir", "--input", "x=y.npy", "-o", "y.npy") for _ in range(2)]
+    assert again[0] != first == again[1]
+
+
+def test_what_a_plugin_prints_stays_out_of_stdout(call):
+    Path("chatty.py").write_text("print('hello')")
+    assert call(tolk_opt, "in.mlir", "--load", "chatty.py") == call(tolk_opt, "in.mlir")
+
+
+@pytest.mark.parametrize(("redirection", "status"), [(">/dev/full", 1), ("-o out.mlir >&- <&-", 0)])
+def test_a_full_or_closed_stream_gives_no_traceback(redirection, status):
+    line = f"{Path(sysconfig.get_path('scripts'), 'tolk-opt')} in.mlir {redirection}"
+    done = subprocess.run(["env", "-u", "PYTHONUNBUFFERED", "sh", "-c", line], capture_output=True, text=True)
+    assert done.returncode == status
+    assert done.stderr == "tolk-opt: error: [Errno 28] No space left on device\n" * status
 
 
 def test_deep_nesting_is_an_error_and_no_crash(call):

@@ -17,7 +17,7 @@ from importlib.util import cache_from_source, find_spec
 from pathlib import Path
 
 import tolk_mlir
-from tolk_mlir.support.files import replace_file
+from tolk_mlir.support.files import replace_files
 from tolk_mlir.targets import Target
 
 _ROOT = os.path.dirname(tolk_mlir.__file__)
@@ -80,7 +80,7 @@ def _remembered_digest(files: list[str], note: Path) -> str:
     digest = _digest(files)
     with suppress(OSError):
         if _unchanged(files):
-            replace_file(note, stamp + digest.encode())
+            replace_files({str(note): stamp + digest.encode()})
     return digest
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import pkgutil
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from io import BytesIO, StringIO, TextIOWrapper
@@ -32,6 +32,7 @@ from tolk_mlir.dialects.locations import location_of as location_of
 from tolk_mlir.driver.weights import load_weights
 from tolk_mlir.outcome import CauseAt, InvalidInput, Location, Phase
 from tolk_mlir.passes import multiverse
+from tolk_mlir.support.files import replace_files
 from tolk_mlir.support.limits import MOST_NESTING
 from tolk_mlir.support.location import printable
 
@@ -137,6 +138,14 @@ def read_file(path: Path) -> str:
         return decode(path.read_bytes(), str(path))
     except OSError as error:
         raise CauseAt(Phase.IMPORT, InvalidInput("file", f"cannot read {path}: {error.strerror}")) from None
+
+
+def write_files(contents: Mapping[str, bytes | bytearray]) -> None:
+    try:
+        replace_files(contents)
+    except OSError as error:
+        detail = f"cannot write {error.filename}: {error.strerror}"
+        raise CauseAt(Phase.IMPORT, InvalidInput("file", detail)) from None
 
 
 class _Printer(Printer):

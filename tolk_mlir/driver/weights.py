@@ -7,10 +7,12 @@ The file's name has no folder in it: text cannot make us read anywhere but besid
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ import numpy as np
 import numpy.typing as npt
 import safetensors
 import safetensors.numpy
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from tolk_mlir.dialects.attributes import Blob, BlobAttr, Stored
 from tolk_mlir.dialects.functions import DenseBase, origins, tensor_of
@@ -26,6 +28,7 @@ from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase
 
 LARGEST_INLINE_BYTES = 1024
+_OURS = {"generator": "tolk-mlir"}
 
 
 def _refuse(detail: str, op: DenseBase) -> CauseAt:
@@ -96,7 +99,29 @@ class WeightsFile:
                 op.contents = original
 
     def content(self) -> bytes:
-        return safetensors.numpy.save(self.arrays)
+        return safetensors.numpy.save(self.arrays, _OURS)
+
+
+def free_name(folder: Path, stem: str, replaced: str | None = None) -> str:
+    """`stem.safetensors`, with a number added if writing that would lose weights.
+
+    It would if the file is not ours, or if a text beside it names it, other than the one to be `replaced`.
+    """
+
+    def is_free(name: str) -> bool:
+        if not os.path.lexists(folder / name):
+            return True
+        others = (path for path in folder.glob("*.mlir*") if path.suffix != ".safetensors")
+        texts = (path.read_bytes() for path in others if path.name != replaced and path.is_file())
+        quoted = str(StringAttr(name)).encode()
+        try:
+            with safetensors.safe_open(folder / name, "numpy") as file:
+                return file.metadata() == _OURS and not any(quoted in text for text in texts)
+        except (OSError, safetensors.SafetensorError):
+            return False
+
+    names = (f"{stem}.{number}.safetensors" if number else f"{stem}.safetensors" for number in count())
+    return next(filter(is_free, names))
 
 
 def is_weight(op: DenseBase) -> bool:

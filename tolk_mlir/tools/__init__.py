@@ -26,6 +26,9 @@ def _import(tool: str, *, own_process: bool) -> ModuleType:
 
 
 def _main(tool: str, arguments: Sequence[str] | None) -> int:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # It was closed when the process began.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     try:
         import_module("tolk_mlir.settings")
     except ValueError as error:
@@ -34,10 +37,13 @@ def _main(tool: str, arguments: Sequence[str] | None) -> int:
     try:
         status: int = _import(tool, own_process=arguments is None).main(arguments)
         sys.stdout.flush()
-    except BrokenPipeError:
+    except OSError as error:
         # Python flushes stdout again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        if isinstance(error, BrokenPipeError):
+            return 141
+        print(f"tolk-{tool}: error: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return status

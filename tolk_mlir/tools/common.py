@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,9 @@ from tolk_mlir.passes import multiverse
 from tolk_mlir.support import remarks
 from tolk_mlir.tools.crash import crashed_pass, place_in_pass
 from tolk_mlir.tools.dumps import add_dump_options, watch_passes
-from tolk_mlir.tools.source import Source, write_output
+from tolk_mlir.tools.inputs import array_files
+from tolk_mlir.tools.outputs import require_apart, write_output
+from tolk_mlir.tools.source import Source, refuse
 from tolk_mlir.tools.trace import Trace
 from tolk_mlir.tools.variant import add_shaping_options, variants
 
@@ -40,6 +42,26 @@ def add_common_options(parser: argparse.ArgumentParser, passes_help: str) -> Non
     add("--traceback", action="store_true", help="follow an error with its Python traceback")
 
 
+def load_plugins(files: Sequence[str]) -> None:
+    with redirect_stdout(sys.stderr):
+        for file in files:
+            import_module("tolk_mlir.plugins").load(file)
+
+
+def check_files(
+    options: argparse.Namespace, inputs: Sequence[str | None], *, output_may_be: Sequence[str] = ()
+) -> None:
+    """Refuses options that would lose a file. `inputs` are those that only this tool has."""
+    # Taken for a switch, either would swallow the input's name.
+    for option, path, ending in (("--report", options.report, ".html"), ("--trace", options.trace, ".json")):
+        if path not in (None, "-") and not path.lower().endswith(ending):
+            raise refuse(f"{option} takes the name of a {ending} file to write, but got {path!r}")
+    read = [options.file, *options.load, *array_files(options.input), *inputs]
+    others = {"--report": options.report, "--trace": options.trace, "--reproducer": options.reproducer}
+    require_apart(others, read)
+    require_apart({"-o": options.output} | others, [path for path in read if path not in output_may_be])
+
+
 class Session:
     """One run of `tolk-opt` or `tolk-run`: plugins loaded, settings bound and watchers at work, until `stack`
     ends.
@@ -49,8 +71,7 @@ class Session:
         self.options, self.source = options, source
         # An installed plugin declares its settings when it is found.
         multiverse()
-        for file in options.load:
-            import_module("tolk_mlir.plugins").load(file)
+        load_plugins(options.load)
         self.variant, self.other = variants(options.shaping)
         stack.enter_context(self.variant.bound())
         searches = stack.enter_context(REPORTS.collect())
@@ -87,8 +108,17 @@ class Session:
         stack.push(write)
 
 
-def run_tool(tool: str, options: argparse.Namespace, source: Source, work: Callable[[Session], int]) -> int:
+def run_tool(
+    tool: str,
+    options: argparse.Namespace,
+    source: Source,
+    check: Callable[[argparse.Namespace, Source], None],
+    work: Callable[[Session], int],
+) -> int:
+    """`check` refuses bad options, before anything is set to be written."""
+
     def run() -> int:
+        check(options, source)
         with ExitStack() as stack:
             return work(Session(options, source, stack))
 
@@ -110,6 +140,8 @@ def diagnosed(tool: str, source: Source, work: Callable[[], int], with_traceback
         elif step := crashed_pass(error):
             message = f"{step.name} crashed with {type(error).__name__}: {error}"
             source.report("error", message, place_in_pass(error, step), tool)
+        elif isinstance(error, OSError):
+            source.report("error", str(error), None, tool)
         else:
             source.report("error", f"internal {error!r}; --traceback shows where", None, tool)
         for note in getattr(error, "__notes__", ()):

@@ -24,7 +24,7 @@ from tolk_mlir.driver.watching import Watcher, watching
 from tolk_mlir.outcome import CauseAt, InvalidInput, Location, TolkError
 from tolk_mlir.support import remarks
 from tolk_mlir.support.location import raised_at
-from tolk_mlir.tools.source import write_module
+from tolk_mlir.tools.outputs import write_module
 from tolk_mlir.tools.variant import variants
 
 T = TypeVar("T")

@@ -14,11 +14,11 @@ from xdsl.dialects.builtin import ModuleOp
 from tolk_mlir.driver.pipeline import Step
 from tolk_mlir.driver.text import print_module
 from tolk_mlir.driver.watching import Watcher, watching
-from tolk_mlir.driver.weights import WeightsFile
+from tolk_mlir.driver.weights import WeightsFile, free_name
 from tolk_mlir.passes import get_pass
 from tolk_mlir.tools.diffs import diff
 from tolk_mlir.tools.listings import columns
-from tolk_mlir.tools.source import make_folder, write_output
+from tolk_mlir.tools.outputs import make_folder, write_output
 
 ALL = "all"
 LISTED_CHANGES = 6
@@ -61,7 +61,7 @@ class Dumps(Watcher):
     def __init__(self, options: argparse.Namespace, on_change: bool) -> None:
         self.options, self.on_change = options, on_change
         self.folder = make_folder(options.print_ir_dir) if options.print_ir_dir else None
-        self.weights = WeightsFile("weights.safetensors" if self.folder else "")
+        self.weights = WeightsFile(free_name(Path(self.folder), "weights") if self.folder else "")
         self.count, self.previous = 0, ""
 
     def _text(self, module: ModuleOp, generic: bool = False) -> str:

@@ -42,6 +42,15 @@ def load_arrays(assignments: Sequence[str]) -> dict[str, Array]:
     return arrays
 
 
+def array_files(assignments: Sequence[str]) -> list[str]:
+    return [split_assignment(text, "--input")[1] for text in assignments]
+
+
+def saveable(array: Array) -> Array:
+    """NumPy would write e5m2 under a type that it cannot read back."""
+    return array.view("V1") if array.dtype == DType.E5M2.numpy else array
+
+
 def parse_sizes(assignments: Sequence[str]) -> dict[str, int]:
     pairs = [split_assignment(text, "--size") for text in assignments]
     for name, text in pairs:
@@ -89,7 +98,9 @@ def make_arguments(
             [extent.evaluate(values) for extent in extents],
         )
         if name in given:
-            arguments.append(given[name])
+            # Either float of 8 bits is saved as one opaque byte.
+            is_opaque = given[name].dtype == "V1" and dtype in (DType.E4M3, DType.E5M2)
+            arguments.append(given[name].view(dtype.numpy) if is_opaque else given[name])
             continue
         try:
             drawn = (

@@ -32,11 +32,12 @@ from tolk_mlir.outcome import CauseAt, TolkError
 from tolk_mlir.support import remarks
 from tolk_mlir.targets import TARGET_NAMES, Target, get_target
 from tolk_mlir.tools import listings
-from tolk_mlir.tools.common import Session, add_common_options, run_tool
+from tolk_mlir.tools.common import Session, add_common_options, check_files, run_tool
 from tolk_mlir.tools.crash import with_reproducer
 from tolk_mlir.tools.expectations import Diagnostic, mismatches
 from tolk_mlir.tools.inputs import add_model_options, load_arrays, parse_sizes
-from tolk_mlir.tools.source import IMPORTERS, Source, refuse, weights_beside, write_output, write_text
+from tolk_mlir.tools.outputs import weights_beside, write_output, write_text
+from tolk_mlir.tools.source import IMPORTERS, STDIN, Source, refuse
 
 TOOL = "tolk-opt"
 SEPARATOR = "// -----"
@@ -70,6 +71,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _check_options(options: argparse.Namespace, source: Source) -> None:
+    if options.export and (options.split_input_file or options.output != "-"):
+        raise refuse("--export names the output, and takes one module")
+    if (options.input or options.size) and not source.is_model:
+        raise refuse(f"--input and --size are for importing a model, and {source.name} is IR text")
+    queries = ("dump_pipeline", "list_passes", "list_settings", "cache_info", "clear_cache", "precision")
+    loses_ir = options.elide_constants or options.emit not in (None, *IR_STAGES)
+    rewrites = not (source.is_model or loses_ir or any(getattr(options, name) for name in queries))
+    check_files(options, options.manifest, output_may_be=[options.file] * rewrites)
+
+
 def _parts(text: str) -> list[str]:
     """Each part is padded with empty lines, so that its line numbers are the file's."""
     parts, line = [], 0
@@ -101,9 +113,12 @@ class _Run:
         if settings.DEBUG.value:
             show_stage(module, self.target)
 
-    def default(self, stage: str) -> Pipeline:
-        passes = resolve(self.session.variant.edit, self.target, stage)
+    def edit(self, default: Pipeline) -> Pipeline:
+        passes = self.session.variant.edit(default)
         return with_manifests(passes, self.options.manifest) if self.options.manifest else passes
+
+    def default(self, stage: str) -> Pipeline:
+        return resolve(self.edit, self.target, stage)
 
     def set_weights_aside(self, module: ModuleOp) -> None:
         dense = [op.contents.data for op in module.walk() if isinstance(op, DenseBase)]
@@ -145,7 +160,7 @@ class _Run:
             run(passes_to(module, self.default(stage_of(module)), options.emit))
         if options.export:
             export = import_module("tolk_mlir.driver.export").export
-            export(module, options.export, target=options.target, pipeline=self.session.variant.edit)
+            export(module, options.export, target=options.target, pipeline=self.edit)
         return module
 
     def transform(self, text: str) -> str:
@@ -187,14 +202,14 @@ class _Run:
         if (answer := self.query()) is not None:
             write_output(options.output, answer.encode())
             return 0
-        if self.session.variant.edits and options.emit in (None, "graph") and not options.export:
-            edit = self.session.variant.edits[0][0]
-            raise refuse(
-                f"{edit} edits the default pipeline, which runs only with --export or --emit kernel or later"
-            )
-        if options.export and (options.split_input_file or options.output != "-"):
-            raise refuse("--export names the output, and takes one module")
+        edits = [name for name, _ in self.session.variant.edits] + ["--manifest"] * len(options.manifest)
+        if edits and options.emit in (None, "graph") and not options.export and options.precision is None:
+            when = "--export or --emit kernel or later"
+            raise refuse(f"{edits[0]} edits the default pipeline, which runs only with {when}")
         text = self.source.text
+        if self.source.name == STDIN and not text and options.output != "-":
+            # As when the command before it in a pipe has failed.
+            raise refuse(f"stdin is empty, so {options.output} is left alone")
         outputs = [self.process(part) for part in (_parts(text) if options.split_input_file else [text])]
         if None in outputs:
             return 1
@@ -204,4 +219,5 @@ class _Run:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    return run_tool(TOOL, options, Source(options.file or "-"), lambda session: _Run(session).main())
+    source = Source(options.file or "-")
+    return run_tool(TOOL, options, source, _check_options, lambda session: _Run(session).main())

@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 
-from tolk_mlir import plugins
 from tolk_mlir.driver.verify import verify
-from tolk_mlir.tools.common import diagnosed
-from tolk_mlir.tools.inputs import add_model_options, load_arrays, parse_sizes
+from tolk_mlir.tools.common import diagnosed, load_plugins
+from tolk_mlir.tools.inputs import add_model_options, array_files, load_arrays, parse_sizes
+from tolk_mlir.tools.outputs import require_apart, write_module
 from tolk_mlir.tools.shrinking import shrink, size_of
-from tolk_mlir.tools.source import IMPORTERS, Source, refuse, write_module
+from tolk_mlir.tools.source import IMPORTERS, Source, refuse
 
 TOOL = "tolk-reduce"
 PLACEHOLDER = "{}"
@@ -117,8 +117,9 @@ def _reduce(options: argparse.Namespace, command: Sequence[str], source: Source)
         pattern = re.compile(options.match or "")
     except re.error as error:
         raise refuse(f"--match is no regular expression: {error}") from None
-    for file in options.load:
-        plugins.load(file)
+    model = [options.file] * source.is_model
+    require_apart({"-o": options.output}, [*model, *options.load, *array_files(options.input)])
+    load_plugins(options.load)
     module = source.read(load_arrays(options.input), parse_sizes(options.size))
     verify(module)
     with tempfile.TemporaryDirectory(prefix="tolk-reduce-") as folder:
@@ -129,6 +130,14 @@ def _reduce(options: argparse.Namespace, command: Sequence[str], source: Source)
                 "does not fail on the input" if first.status == 0 else "does not print what --match gives"
             )
             raise refuse(f"the command {problem}:\n{first.output.rstrip()}")
+
+        def fails_alike(candidate: ModuleOp) -> bool:
+            ending = trials.run(candidate)
+            alike = pattern.search(ending.output) if options.match else ending.error == first.error
+            return ending.status == first.status and bool(alike)
+
+        if fails_alike(ModuleOp([])):
+            raise refuse(f"the command fails in the same way on an empty module:\n{first.output.rstrip()}")
         how = "hangs" if first.status is None else f"exits with status {first.status}"
         print(
             f"{size_of(module)} ops: the command {how}",
@@ -137,9 +146,7 @@ def _reduce(options: argparse.Namespace, command: Sequence[str], source: Source)
         )
 
         def still_fails(candidate: ModuleOp) -> bool:
-            ending = trials.run(candidate)
-            alike = pattern.search(ending.output) if options.match else ending.error == first.error
-            if ending.status != first.status or not alike:
+            if not fails_alike(candidate):
                 return False
             print(f"{size_of(candidate)} ops, after {len(trials.endings)} runs", file=sys.stderr)
             if options.output != "-":

@@ -26,14 +26,23 @@ from tolk_mlir.outcome import CauseAt, InvalidInput, Location, Phase
 from tolk_mlir.support import remarks
 from tolk_mlir.tools import timing
 from tolk_mlir.tools.bisection import bisect
-from tolk_mlir.tools.common import Session, add_common_options, run_tool
+from tolk_mlir.tools.common import Session, add_common_options, check_files, run_tool
 from tolk_mlir.tools.compare import compare
 from tolk_mlir.tools.crash import with_reproducer
-from tolk_mlir.tools.inputs import DEFAULT_SIZE, Array, load_arrays, make_arguments, parse_sizes
+from tolk_mlir.tools.inputs import (
+    DEFAULT_SIZE,
+    Array,
+    array_files,
+    load_arrays,
+    make_arguments,
+    parse_sizes,
+    saveable,
+)
 from tolk_mlir.tools.judge import Judge, Outcome, drift
+from tolk_mlir.tools.outputs import write_output
 from tolk_mlir.tools.report.page import Measured
 from tolk_mlir.tools.report.roofline import measure_roofs
-from tolk_mlir.tools.source import IMPORTERS, Source, refuse, write_output
+from tolk_mlir.tools.source import IMPORTERS, Source, refuse
 from tolk_mlir.tools.variant import COMPARE, Shaping, Variant
 
 TOOL = "tolk-run"
@@ -57,6 +66,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _check_options(options: argparse.Namespace, source: Source) -> None:
+    if options.seed < 0:
+        raise refuse("--seed cannot be negative")
+    if options.output == "-":
+        raise refuse("--output needs a file")
+    if options.bisect and (options.output or options.bench):
+        raise refuse("--bisect makes no one program, so it takes neither --output nor --bench")
+    check_files(options, [options.against], output_may_be=array_files(options.input))
+
+
 def _load(source: Source, given: dict[str, Array], sizes: Mapping[str, int]) -> ModuleOp:
     module = source.read(given, sizes)
     verify(module)
@@ -70,6 +89,7 @@ def _summary(name: str, array: Array) -> str:
 
 def _serialise(path: str, outputs: Mapping[str, Any]) -> bytes:
     stream = io.BytesIO()
+    outputs = {name: saveable(array) for name, array in outputs.items()}
     if path.endswith(".npz"):
         np.savez(stream, **outputs)
     elif len(outputs) == 1:
@@ -83,8 +103,6 @@ class _Run:
     def __init__(self, session: Session) -> None:
         options = self.options = session.options
         self.session = session
-        if options.seed < 0 or options.output == "-":
-            raise refuse("--seed cannot be negative" if options.seed < 0 else "--output needs a file")
         if options.bisect and session.other:
             raise refuse(f"--bisect takes one pipeline, and {COMPARE} gives two")
         given, sizes = load_arrays(options.input), parse_sizes(options.size)
@@ -196,4 +214,4 @@ class _Run:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    return run_tool(TOOL, options, Source(options.file), lambda session: _Run(session).main())
+    return run_tool(TOOL, options, Source(options.file), _check_options, lambda session: _Run(session).main())

@@ -1,4 +1,4 @@
-"""The tools' files: reading a model or IR text, reporting on places in it, and writing results."""
+"""A tool's input: reading a model or IR text, and reporting on places in it."""
 
 from __future__ import annotations
 
@@ -6,16 +6,13 @@ import json
 import pkgutil
 import sys
 from collections.abc import Mapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from tolk_mlir.driver.text import decode, parse_module, print_module, read_file
-from tolk_mlir.driver.weights import WeightsFile
+from tolk_mlir.driver.text import decode, parse_module, read_file
 from tolk_mlir.outcome import CauseAt, InvalidInput, Location, Phase, TolkError, cause_to_json
-from tolk_mlir.support.files import replace_file
 from tolk_mlir.support.location import diagnostic
 
 STDIN = "<stdin>"
@@ -46,6 +43,8 @@ class Source:
 
     @property
     def text(self) -> str:
+        if self._ending == ".tolk":
+            raise refuse(f"{self.name} is a saved program, which has no IR: run it with tk.load")
         if self._text is None:
             self._text = (
                 decode(sys.stdin.buffer.read(), STDIN) if self._path == "-" else read_file(Path(self._path))
@@ -82,42 +81,3 @@ class Source:
     def report_failure(self, error: CauseAt | TolkError, tool: str) -> None:
         cause = json.loads(cause_to_json(error.cause))
         self.report("error", str(error.cause), error.location, tool, phase=error.phase.name, cause=cause)
-
-
-def write_output(path: str, content: bytes) -> None:
-    """A file is replaced whole or not at all, so it may also be the input."""
-    if path == "-":
-        sys.stdout.flush()
-        sys.stdout.buffer.write(content)
-        return
-    try:
-        replace_file(path, content)
-    except OSError as error:
-        raise refuse(f"cannot write {path}: {error.strerror}") from None
-
-
-def make_folder(path: str) -> str:
-    try:
-        Path(path).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise refuse(f"cannot make the folder {path}: {error.strerror}") from None
-    return path
-
-
-def weights_beside(path: str) -> WeightsFile:
-    """For text that goes to `path`. It has no name unless that is a plain file."""
-    file = Path(path)
-    is_file = path != "-" and (file.is_file() or not file.exists()) and not file.is_symlink()
-    return WeightsFile(f"{file.name}.safetensors" if is_file else "")
-
-
-def write_text(path: str, text: str, weights: WeightsFile) -> None:
-    if weights.name and weights.arrays:
-        write_output(str(Path(path).with_name(weights.name)), weights.content())
-    write_output(path, text.encode(errors="replace"))
-
-
-def write_module(path: str, module: ModuleOp, heading: str = "", **printing: bool) -> None:
-    weights = weights_beside(path)
-    with weights.aside(module) if weights.name else nullcontext():
-        write_text(path, heading + print_module(module, **printing), weights)
