@@ -176,6 +176,19 @@ def test_a_function_edits_the_pipeline_of_each_device_and_setting():
         assert "optimize=false" in str(tk.compile("in.mlir", pipeline=swapped).pipeline)
 
 
+def test_an_export_for_another_target_keeps_the_pipeline():
+    tk.plugins.load("planted.py")
+    f = tk.jit(lambda x: x - 1, pipeline=lambda passes: passes.insert_after("tolk-simplify", "swap-sub"))
+    tk.export(f.lower(X), "f.tolk", target="sm_80")
+    np.testing.assert_array_equal(tk.load("f.tolk", "sim:sm_80")(X), 1 - X)
+
+
+def test_what_is_no_pipeline_is_named():
+    for pipeline in (tk.plugins.load("planted.py").SwapSub, lambda passes: 3):
+        with pytest.raises(InvalidProgram, match="a pipeline takes passes"):
+            tk.compile("in.mlir", pipeline=pipeline)
+
+
 def test_pytorch_takes_a_pipeline():
     torch = pytest.importorskip("torch")
     tk.plugins.load("planted.py")

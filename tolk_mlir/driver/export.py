@@ -39,7 +39,7 @@ def export(
     """Writes a `.tolk` file for `tk.load`, or `NAME.o` or `libNAME.so` with the C header `NAME.h` beside it.
 
     `source` is what `tk.compile` takes, or a lowered function, which is written as it stands unless a
-    pipeline or another target is given. The target is otherwise `host`.
+    pipeline or another target is given. It keeps its own where none is; any other source is for `host`.
     """
     file = Path(path)
     if file.suffix not in ENDINGS:
@@ -51,8 +51,11 @@ def export(
         if isinstance(source, Lowered) and machine == source.target and pipeline is None:
             program, lower = source.program, source.at
         else:
-            graph = source.module if isinstance(source, Lowered) else module_of(source)
-            compilation = prepare_for(graph, machine, pipeline)
+            if isinstance(source, Lowered):
+                passes = source.asked_pipeline if pipeline is None else pipeline
+                compilation = prepare_for(source.module, machine, passes)
+            else:
+                compilation = prepare_for(module_of(source), machine, pipeline)
             (program, _), lower = compilation.program(), compilation.at
         if file.suffix == ".tolk":
             write_files({str(file): pack(program)})

@@ -34,10 +34,14 @@ Source = ModuleOp | str | os.PathLike[str]
 
 
 class Lowered(Runnable):
-    def __init__(self, compilation: Compilation, device: str, remarks: Sequence[Remark]) -> None:
+    def __init__(
+        self, compilation: Compilation, device: str, remarks: Sequence[Remark], asked: PipelineLike = None
+    ) -> None:
         program, found = compilation.program()
         super().__init__(program, device)
         self.target, self.pipeline = compilation.target, compilation.pipeline
+        self.asked_pipeline = asked.copy() if isinstance(asked, Pipeline) else asked
+        """What `pipeline=` was, from which the passes for another target follow."""
         self.is_cached = compilation.is_cached
         self.remarks = (*remarks, *found)
         self._compilation, self._bound = compilation, bound()
@@ -126,6 +130,9 @@ def _as_array(value: Any, buffer: Buffer) -> Any:
 
 def resolve(pipeline: PipelineLike, target: Target, stage: str, device: str | None = None) -> Pipeline:
     """The passes that `pipeline` stands for, for a module at `stage`."""
+    if isinstance(pipeline, type):
+        detail = f"a pipeline takes passes, not a class: give [{pipeline.__name__}()]"
+        raise CauseAt(Phase.IMPORT, InvalidInput("pipeline", detail))
     if pipeline is None or callable(pipeline):
         passes = default_pipeline(target, gpu=(device and gpu_index(device)) or 0, device=device).after(stage)
         edited = pipeline(passes) if pipeline else None
@@ -165,7 +172,7 @@ def compile_module(
     """
     width = settings.JITBEAM.on_device(gpu_index(device)) if captured else None
     with compiling(), settings.context({} if width is None else {"BEAM": width}):
-        return Lowered(prepare(module, device, pipeline), device, remarks)
+        return Lowered(prepare(module, device, pipeline), device, remarks, pipeline)
 
 
 def module_of(source: Source) -> ModuleOp:
@@ -176,7 +183,8 @@ def module_of(source: Source) -> ModuleOp:
         return parse_module(source)
     if isinstance(source, str | os.PathLike):
         return parse_module(read_file(Path(source)), os.fspath(source))
-    detail = f"compile takes an xDSL module or a path to IR text, not a {type(source).__name__}"
+    detail = f"expected an xDSL module or a path to IR text, not a {type(source).__name__}"
+    detail += "; for a jitted function, call .lower(...) first" * callable(source)
     raise CauseAt(Phase.IMPORT, InvalidInput("source", detail))
 
 

@@ -121,12 +121,14 @@ class Pipeline:
     """The editing methods change the pipeline, and return it so that they chain."""
 
     @public_errors()
-    def __init__(self, passes: str | Iterable[PassLike] = (), target: str | None = None) -> None:
+    def __init__(self, passes: PassLike | Iterable[PassLike] = (), target: str | None = None) -> None:
         self.target = target
         """The target of passes that are given as text and name none."""
-        self._entries = self._parse([passes] if isinstance(passes, str) else passes)
+        self._entries = self._parse(
+            passes if isinstance(passes, Iterable) and not isinstance(passes, str) else [passes]
+        )
 
-    def _parse(self, passes: Iterable[PassLike]) -> list[_Entry]:
+    def _parse(self, passes: Iterable[object]) -> list[_Entry]:
         steps: list[Step] = []
         for item in passes:
             if isinstance(item, str):

@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(TOOL, description="Compile a file and run it.", allow_abbrev=False)
     add = parser.add_argument
     add("file", help=", ".join(["IR text at any stage (- is stdin)", *IMPORTERS]))
-    add("--device", default="cpu", help="cpu, cuda, cuda:N, sim:sm_80 or sim:sm_90a")
+    add("--device", default="cpu", help="cpu, cuda, cuda:N, or sim:TARGET as in sim:sm_80")
     add("--input", action="append", default=[], metavar="NAME=FILE.npy", help="any other input is random")
     add("--size", action="append", default=[], metavar="SYMBOL=N", help=f"{DEFAULT_SIZE} by default")
     add("--seed", type=int, default=0, help="of the random inputs")
