@@ -21,7 +21,7 @@ from tolk_mlir.dialects.attributes import Tensor
 from tolk_mlir.dialects.tolk import coordinates
 from tolk_mlir.frontends.numpy.capture import Node
 from tolk_mlir.frontends.numpy.trace import Trace
-from tolk_mlir.frontends.numpy.tracer import Tracer
+from tolk_mlir.frontends.numpy.tracer import Tracer, require_plain
 from tolk_mlir.ops import movement
 from tolk_mlir.ops.graph import refuse
 from tolk_mlir.ops.values import Value, dtype_of, shape_of
@@ -104,8 +104,9 @@ class Arrays:
     def _on_host(self, node: Node) -> str:
         """The variable that holds the array as NumPy's, unless it is on a device."""
         recipe, item, variable = self.trace.recipe, node.item, node.variable
-        if isinstance(item, np.ndarray) and type(item) not in (np.ndarray, np.memmap):
-            refuse("subclass", f"{node.label} is a {type(item).__name__}: pass np.asarray of it")
+        if isinstance(item, np.ndarray):
+            require_plain(item, node.label)
+            self.trace.has_swapped |= not item.dtype.isnative
         recipe.check(f"type({variable}) is {recipe.constant(type(item))}", variable)
         if isinstance(item, np.memmap):
             variable = recipe.bind(f"np.asarray({variable})")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import re
 from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
@@ -13,6 +14,8 @@ _TALLIES = (
     ["append"],
 )
 """What follows the load of a name in `calls += 1`, `calls[0] += 1` and `calls.append(...)`."""
+_TYPE_TEST = re.compile(r"\btype(?: \w+)+? \)((?: \w+)+) (?:is|==)")
+_SPELLINGS = {"CALL": ")", "IS_OP": "is", "COMPARE_OP": "==", "CONTAINS_OP": "=="}
 
 
 class Names(NamedTuple):
@@ -22,13 +25,27 @@ class Names(NamedTuple):
     attributes: frozenset[str]
     read: frozenset[str]
     """Those of either kind, and of the closure, that are used for more than keeping a tally."""
+    tallied: frozenset[str]
     imports: frozenset[str]
+    types: frozenset[str]
+    """What `type(x)` is compared with."""
+    identities: frozenset[str]
+    """What stands on the right of an `is`, other than a constant."""
 
 
 def _word(step: dis.Instruction) -> str:
     if step.opname == "BINARY_OP":
         return step.argrepr
     return "append" if step.argval == "append" else step.opname.replace("SMALL_INT", "CONST")
+
+
+def _spelling(step: dis.Instruction) -> str:
+    """Enough of a step to find comparisons in the text of them all."""
+    if step.opname in ("PRECALL", "PUSH_NULL") or step.opname.startswith("BUILD_"):
+        return ""
+    if step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST":
+        return " ".join(step.argval) if isinstance(step.argval, tuple) else str(step.argval)
+    return _SPELLINGS.get(step.opname, ";")
 
 
 @lru_cache(1024)
@@ -42,18 +59,22 @@ def names_in(code: CodeType) -> Names:
     # Text may be a name too, given to getattr or looked up in globals().
     strings = frozenset(item for item in code.co_consts if isinstance(item, str))
     used = named_by("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
-    read = frozenset(
-        step.argval
+    loads = [
+        (step.argval, any(words[n : n + len(tally)] == tally for tally in _TALLIES))
         for n, step in enumerate(steps, 1)
         if step.opname.startswith(("LOAD_", "IMPORT_")) and step.opname != "LOAD_CLOSURE"
-        if isinstance(step.argval, str) and not any(words[n : n + len(t)] == t for t in _TALLIES)
-    )
+        if isinstance(step.argval, str)
+    ]
+    text = " ".join(filter(None, map(_spelling, steps)))
     found = Names(
         used | strings if "globals" in used else used,
         named_by("STORE_GLOBAL"),
         strings.union(code.co_names),
-        read,
+        frozenset(name for name, is_tally in loads if not is_tally),
+        frozenset(name for name, is_tally in loads if is_tally),
         named_by("IMPORT_NAME"),
+        frozenset(" ".join(_TYPE_TEST.findall(text)).split()),
+        frozenset(re.findall(r"(\w+) is\b", text)),
     )
     inner = [names_in(item) for item in code.co_consts if isinstance(item, CodeType)]
     return Names(*(frozenset().union(*parts) for parts in zip(found, *inner, strict=True)))

@@ -2,18 +2,23 @@
 
 The search starts from the arguments and the function, and follows containers, closures, globals, defaults and
 the attributes that some function on the way mentions. Each array found is replaced by a tracer, in copies of
-whatever leads to it, so the caller's objects never hold one. Everything else gets a check in the recipe. An
-array that only a class leads to cannot be replaced: it becomes a constant, and its contents are checked.
+whatever leads to it, so the caller's objects never hold one. Everything else gets a check in the recipe, and
+so does a name that is missing. An array that only a class or a wrapper leads to cannot be replaced: it
+becomes a constant, and its contents are checked.
 """
 
 from __future__ import annotations
 
 import array
 import copy
+import io
+import operator
+import os
 import pickle
+import random
 import sys
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from functools import partial
 from types import (
@@ -28,24 +33,26 @@ from typing import Any
 import numpy as np
 
 from tolk_mlir.frontends.numpy.bytecode import names_in
-from tolk_mlir.frontends.numpy.dispatch import traced_in
 from tolk_mlir.frontends.numpy.objects import (
     ABSENT,
     ATOMS,
     ORIGINAL,
-    Edge,
+    Place,
     assign,
     attributes,
-    fetch,
+    hidden_in,
     is_array,
+    is_foreign,
     is_installed,
     is_name,
     is_opaque,
     is_plain,
     is_record,
     is_users,
+    name_of,
     parts_of,
     remade,
+    slots_of,
 )
 from tolk_mlir.frontends.numpy.recipe import Recipe
 from tolk_mlir.frontends.numpy.stand_ins import STAND_INS
@@ -53,6 +60,14 @@ from tolk_mlir.ops.graph import refuse
 from tolk_mlir.support.limits import MOST_NESTING
 
 _CONSTRUCTORS = ("__init__", "__post_init__")
+_FOLLOWED = {*STAND_INS, id(os.environ), id(os.getenv)}
+"""What matters in the modules of libraries."""
+_FEW = 4
+"""So many names are looked up faster one by one than as a set."""
+_ANY_NAME = frozenset(("vars", "__dict__", "getattr", "setattr", "attrgetter"))
+"""Code that mentions one of these may reach an attribute without mentioning it."""
+Edge = tuple[Place, str, Any]
+"""Where an object holds another, the Python that reads it, and the other."""
 
 
 @dataclass(eq=False)
@@ -64,7 +79,7 @@ class Node:
     label: str
     is_argument: bool
     depth: int = 0
-    edges: dict[Edge, Node] = field(default_factory=dict)
+    edges: dict[Place, Node] = field(default_factory=dict)
     parents: list[Node] = field(default_factory=list)
     pinned: bool = False
     """Whether some code will reach it without passing through a copy."""
@@ -80,7 +95,9 @@ class Capture:
         self._shared: dict[Any, Node] = {}
         self._attributes: set[str] = set()
         self._read: set[str] = set()
-        self._generators: list[Any] = []
+        self._tallied: set[str] = set()
+        self.compares_identities = False
+        """Whether some code may ask if two arrays are one object."""
         self._named: set[int] = set()
         """The classes that the function may make instances of."""
         self._copies: dict[int, Any] = {}
@@ -114,6 +131,8 @@ class Capture:
         self.nodes.append(node)
         if isinstance(item, ATOMS) or is_array(item):
             return node
+        if isinstance(item, operator.attrgetter):
+            self._attributes.add("attrgetter")
         if not isinstance(item, tuple):
             self._shared[id(item)] = node
         if isinstance(item, tuple | list | deque | dict) or is_record(item):
@@ -130,13 +149,13 @@ class Capture:
                 recipe.check(f"same({values}, {recipe.constant(recipe.evaluate(values))})")
         elif isinstance(item, set | bytearray | array.array):
             recipe.check_value(variable, copy.copy(item))
-        elif type(item).__module__.startswith("numpy.random") and hasattr(item, "normal"):
-            self._generators.append(item)
-            recipe.check_value(variable, item)
-        elif is_argument and isinstance(item, FunctionType):
-            # A lambda written at the call is a new object each time.
+        elif isinstance(item, FunctionType):
+            # A lambda written at the call is a new object each time, and a reload gives an old one new code.
             recipe.check(f"{variable}.__code__ is {recipe.constant(item.__code__)}")
-            recipe.check(f"{variable}.__globals__ is {recipe.constant(item.__globals__)}")
+            if is_argument:
+                recipe.check(f"{variable}.__globals__ is {recipe.constant(item.__globals__)}")
+            elif path != "function":
+                recipe.check(f"{variable} is {recipe.constant(item)}")
         elif type(item) in (MethodType, partial):
             recipe.check(f"type({variable}) is {recipe.constant(type(item))}")
         elif path != "function":
@@ -144,18 +163,18 @@ class Capture:
         return node
 
     def _expand(self, node: Node) -> None:
-        for edge, item in self._edges(node):
+        for edge, python, item in self._edges(node):
             if isinstance(item, type) and (edge.kind != "part" or id(node.item) in self._named):
                 self._named.add(id(item))
-            if edge in node.edges or self._is_tally(edge, node, item):
+            if edge in node.edges or self.is_tally(name_of(node.item, edge), node, item):
                 continue
-            variable = self.recipe.bind(edge.python, item)
+            variable = self.recipe.bind(python, item)
             # Functions that share a variable must see one stand-in for it.
             place = _place(node.item, edge)
             if (child := self._shared.get(id(item)) or self._shared.get(place)) is not None:
                 self.recipe.check(f"{variable} is {child.variable}")
             else:
-                name = node.item.__code__.co_freevars[edge.key] if edge.kind == "cell" else edge.key
+                name: Any = name_of(node.item, edge) or edge.key
                 if node is self.args:
                     label = self._labels[name] if name < len(self._labels) else f"arg{name}"
                 else:
@@ -173,40 +192,97 @@ class Capture:
             node.edges[edge] = self._shared[place] = child
             child.parents.append(node)
 
-    def _is_tally(self, edge: Edge, node: Node, item: Any) -> bool:
-        """A count of calls, or a log: the function changes it, but computes nothing from it."""
-        name = node.item.__code__.co_freevars[edge.key] if edge.kind == "cell" else edge.key
-        if edge.kind not in ("cell", "global", "attribute") or name in self._read or is_record(node.item):
+    def is_tally(self, name: str | None, holder: Node, item: Any) -> bool:
+        """A count of calls, or a log: the function adds to it, but computes nothing from it."""
+        if name not in self._tallied or name in self._read or is_record(holder.item):
             return False
-        return name in self._attributes and (isinstance(item, int) or is_plain(item))
+        return type(item) is int or is_plain(item)
 
-    def _edges(self, node: Node) -> Iterator[tuple[Edge, Any]]:
+    def usable(self, holder: Any) -> dict[str, Any]:
+        """Those of its attributes that the function may use."""
+        return attributes(holder, None if self._is_open(holder) else self._attributes)
+
+    def _is_open(self, holder: Any) -> bool:
+        """Whether the function may use attributes that it does not mention."""
+        if is_record(holder) or isinstance(holder, Container):
+            return True
+        return not self._attributes.isdisjoint(_ANY_NAME) and not is_foreign(holder)
+
+    def _edges(self, node: Node) -> Iterator[Edge]:
         item, variable = node.item, node.variable
-        if isinstance(item, ATOMS) or is_array(item):
+        if isinstance(item, ATOMS) or item is type:
+            return
+        for text in () if node.edges else hidden_in(item):
+            python = text.format(variable)
+            yield Place("part", text.format(node.label)), python, self.recipe.evaluate(python)
+        if is_array(item):
             return
         if isinstance(item, tuple | list | deque | dict | MappingProxyType):
             if not node.edges and (node.is_argument or not is_plain(item)):
                 for key in item if isinstance(item, dict | MappingProxyType) else range(len(item)):
-                    text = key if type(key) is int else self.recipe.constant(key)
-                    yield Edge("item", key, f"{variable}[{text}]"), item[key]
-        elif isinstance(item, FunctionType) and ORIGINAL not in vars(item):
+                    text = str(key) if type(key) is int else self.recipe.constant(key)
+                    yield Place("item", key), f"{variable}[{text}]", item[key]
+        elif isinstance(item, FunctionType) and ORIGINAL not in vars(item) and not hidden_in(item):
             yield from self._function_edges(item, variable)
-        elif parts := parts_of(item):
-            yield from ((Edge("part", name, f"{variable}.{name}"), getattr(item, name)) for name in parts)
+        if parts := parts_of(item):
+            yield from ((Place("part", name), f"{variable}.{name}", getattr(item, name)) for name in parts)
         elif isinstance(item, type):
             yield from self._class_edges(item, variable) if is_users(item.__module__) else ()
         elif isinstance(item, ModuleType):
-            for name in sorted(filter(is_name, vars(item).keys() & self._mentioned(node))):
-                if is_users(item.__name__) or id(vars(item)[name]) in STAND_INS:
-                    yield Edge("attribute", name, f"{variable}.{name}"), vars(item)[name]
-        else:
-            everything = is_record(item) or isinstance(item, Container)
-            everything |= not self._attributes.isdisjoint(("vars", "__dict__", "getattr"))
-            for name, value in attributes(item).items():
-                if everything or name in self._attributes:
-                    yield Edge("attribute", name, f"{variable}.{name}"), value
+            names = vars(item).keys() if self._is_open(item) else vars(item).keys() & self._mentioned(node)
+            for name in sorted(filter(is_name, names)):
+                if is_users(item.__name__) or id(vars(item)[name]) in _FOLLOWED:
+                    yield Place("attribute", name), f"{variable}.{name}", vars(item)[name]
+        elif not isinstance(item, tuple):
+            for name, value in self.usable(item).items():
+                if name in self._attributes or not _is_stream(value):
+                    text = f".{name}" if is_name(name) else f".__dict__[{self.recipe.constant(name)}]"
+                    yield Place("attribute", name), variable + text, value
         if not isinstance(item, type) and is_users(type(item).__module__):
-            yield Edge("part", "__class__", f"type({variable})"), type(item)
+            yield Place("part", "__class__"), f"type({variable})", type(item)
+
+    def check_missing(self) -> None:
+        """A name that is defined later may hide a class's attribute or a builtin, or answer `hasattr`.
+
+        Call this after `build`, as the first copy of an object leaves a note in its class.
+        """
+        read = self._read & self._attributes
+        for node in self.nodes:
+            self._check_missing(node, read)
+
+    def _check_missing(self, node: Node, read: Set[str]) -> None:
+        item, variable, recipe = node.item, node.variable, self.recipe
+
+        def stay_out(names: Set[str], space: Mapping[str, Any], python: str | None = None) -> None:
+            missing = frozenset(names).difference(space)
+            if len(missing) > _FEW:
+                keys = f"{python}.keys()" if python else recipe.constant(space.keys())
+                recipe.check(f"{keys}.isdisjoint({recipe.constant(missing)})")
+            else:
+                for name in sorted(missing):
+                    recipe.check(f"{name!r} not in {python or recipe.constant(space)}")
+
+        if isinstance(item, ATOMS) or is_array(item) or parts_of(item) or item is type:
+            return
+        if isinstance(item, FunctionType):
+            if not is_users(item.__globals__.get("__name__")):
+                return
+            stay_out(names_in(item.__code__).globals, item.__globals__)
+            if self._attributes.isdisjoint(("getattr", "hasattr")):
+                return
+        elif isinstance(item, type | ModuleType):
+            if not is_users(item.__module__ if isinstance(item, type) else item.__name__):
+                return
+        elif not (is_users(type(item).__module__) or is_record(item) or attributes(item)):
+            return
+        is_open = self._is_open(item)
+        for name in slots_of(item):
+            if (is_open or name in read) and not hasattr(item, name):
+                recipe.check(f"not hasattr({variable}, {name!r})")
+        if hasattr(item, "__dict__") and is_open:
+            recipe.check(f"len({variable}.__dict__) == {len(vars(item))}")
+        elif hasattr(item, "__dict__"):
+            stay_out(read, vars(item), None if isinstance(item, type) else f"{variable}.__dict__")
 
     def _mentioned(self, module: Node) -> set[str]:
         """The attributes of a module that matter. For a large package, only those that its users mention."""
@@ -221,53 +297,78 @@ class Capture:
                 return self._attributes
         return names
 
-    def _class_edges(self, kind: type, variable: str) -> Iterator[tuple[Edge, Any]]:
+    def _class_edges(self, kind: type, variable: str) -> Iterator[Edge]:
+        usable = self.usable(kind)
         for name, value in list(vars(kind).items()):
             implicit = name.startswith("__") and isinstance(value, FunctionType)
             implicit &= name not in _CONSTRUCTORS or id(kind) in self._named
-            if implicit or (name in self._attributes and is_name(name)):
-                yield Edge("attribute", name, f"{variable}.__dict__[{name!r}]"), value
+            if implicit or name in usable:
+                yield Place("attribute", name), f"{variable}.__dict__[{name!r}]", value
         for number, base in enumerate(kind.__bases__):
             if is_users(base.__module__):
-                yield Edge("part", number, f"{variable}.__bases__[{number}]"), base
+                yield Place("part", number), f"{variable}.__bases__[{number}]", base
 
-    def _function_edges(self, function: FunctionType, variable: str) -> Iterator[tuple[Edge, Any]]:
+    def _function_edges(self, function: FunctionType, variable: str) -> Iterator[Edge]:
         module, names = function.__globals__.get("__name__"), names_in(function.__code__)
         if is_users(module):
             self._attributes |= names.attributes | set(function.__code__.co_freevars)
             self._read |= names.read
+            self._tallied |= names.tallied
+            self.compares_identities |= bool(names.identities)
         # A library's function may be a decorator's wrapper, with the user's function in its closure.
         for number, cell in enumerate(
             () if str(module).startswith("tolk_mlir.") else function.__closure__ or ()
         ):
             if cell != CellType():
                 yield (
-                    Edge("cell", number, f"{variable}.__closure__[{number}].cell_contents"),
+                    Place("cell", number),
+                    f"{variable}.__closure__[{number}].cell_contents",
                     cell.cell_contents,
                 )
         if not is_users(module):
             return
         space = self.recipe.constant(function.__globals__)
         for name in sorted(names.globals & function.__globals__.keys()):
-            yield Edge("global", name, f"{space}[{name!r}]"), function.__globals__[name]
-        if self._dynamic and "len" in names.globals and "len" not in function.__globals__:
-            yield Edge("global", "len", "len"), len
+            yield Place("global", name), f"{space}[{name!r}]", function.__globals__[name]
+        for builtin in (type, len) if self._dynamic else (type,):
+            if (name := builtin.__name__) in names.globals and name not in function.__globals__:
+                yield Place("global", name), name, builtin
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
-                yield Edge("attribute", name, f"{variable}.{name}"), getattr(function, name)
+                yield Place("attribute", name), f"{variable}.{name}", getattr(function, name)
         for name in sorted(filter(is_users, names.imports)):
             if name in sys.modules:
                 yield (
-                    Edge("import", name, f"{self.recipe.constant(sys.modules)}[{name!r}]"),
+                    Place("import", name),
+                    f"{self.recipe.constant(sys.modules)}[{name!r}]",
                     sys.modules[name],
                 )
             else:
                 self.recipe.check(f"{name!r} not in {self.recipe.constant(sys.modules)}")
 
-    def random_state(self) -> bytes:
-        """Changes if the function draws from a generator that it names, or from NumPy's global one."""
-        shared = np.random.get_state() if "random" in self._attributes else None
-        return pickle.dumps([*self._generators, shared])
+    def random_state(self) -> object:
+        """Differs if the function has drawn from a generator or a stream that it names, or a global one."""
+        items = [node.item for node in self.nodes]
+        if any(map(_is_stream, items)):
+            return object()
+        modules = {item.__name__ for item in items if isinstance(item, ModuleType)}
+        shared = "random" in self._attributes or not modules.isdisjoint(("random", "numpy.random"))
+        return pickle.dumps(
+            [
+                *(item.getstate() for item in items if isinstance(item, random.Random)),
+                *(item for item in items if str(type(item).__module__).startswith("numpy.random")),
+                shared and (np.random.get_state(), random.getstate()),
+            ]
+        )
+
+    def exact_types(self) -> dict[str, Node]:
+        """What `type(x)` is compared with in the functions that cannot be given our own `type`."""
+        return {
+            name: node
+            for node in self.nodes
+            if node.pinned and Place("global", "type") in node.edges
+            for name in names_in(node.item.__code__).types
+        }
 
     def replace(self, node: Node, stand_in: Any) -> None:
         """Have the function see `stand_in` for this array or number."""
@@ -328,53 +429,13 @@ class Capture:
         vars(function).update(vars(item))
         return function
 
-    def changes(self) -> Iterator[tuple[Node, str, Any]]:
-        """What was stored in a copy, or is traced and was stored anywhere: the holder, place and value."""
-        for node in self.nodes:
-            old, new = node.item, node.stand_in if node.replaced else node.item
-            if (
-                node is self.kwargs
-                or isinstance(old, (tuple, type, *ATOMS))
-                or is_array(old)
-                or id(old) in STAND_INS
-            ):
-                continue
-            seen = {(edge.kind, edge.key): self.build(child) for edge, child in node.edges.items()}
-            if isinstance(old, list) and (
-                len(new) != len(old) or (not node.edges and any(map(is_traced, new)))
-            ):
-                yield node, f"{node.variable}[:]", list(new)
-                continue
-            for edge in self._places(node, new):
-                after = fetch(new, edge)
-                if after is seen.get((edge.kind, edge.key), ABSENT) or after is ABSENT:
-                    continue
-                if is_traced(after) or after is not fetch(old, edge):
-                    yield node, edge.python, after
 
-    def _places(self, node: Node, new: Any) -> Iterator[Edge]:
-        """Everywhere in an object that the function may have assigned to."""
-        variable = node.variable
-        if parts_of(node.item):
-            return
-        if isinstance(new, FunctionType):
-            yield from (edge for edge in node.edges if edge.kind == "cell")
-            for name in sorted(names_in(new.__code__).stored):
-                yield Edge("global", name, f"{variable}.__globals__[{name!r}]")
-        elif isinstance(new, list | deque | dict):
-            for key in new if isinstance(new, dict) else range(len(new)):
-                if node.replaced or is_traced(new[key]):
-                    yield Edge("item", key, f"{variable}[{self.recipe.constant(key)}]")
-        else:
-            for name in sorted(attributes(new, self._attributes)):
-                yield Edge("attribute", name, f"{variable}.{name}")
-
-
-def _place(holder: Any, edge: Edge) -> tuple[int, Any]:
+def _place(holder: Any, edge: Place) -> tuple[int, Any]:
     if edge.kind == "cell":
         return id(holder.__closure__[edge.key]), None
-    return id(holder.__globals__ if edge.kind == "global" else holder), (edge.kind, edge.key)
+    return id(holder.__globals__ if edge.kind == "global" else holder), edge
 
 
-def is_traced(item: Any) -> bool:
-    return bool(traced_in(item))
+def _is_stream(item: Any) -> bool:
+    """Whether it gives something new at each use, by a state that cannot be read."""
+    return isinstance(item, Iterator | random.SystemRandom) and not isinstance(item, io.IOBase)

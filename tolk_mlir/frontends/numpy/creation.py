@@ -12,7 +12,7 @@ from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import Index, ceil_div, maximum
 from tolk_mlir.dialects.tolk import coordinates
 from tolk_mlir.frontends.numpy.dispatch import implements, unsupported
-from tolk_mlir.frontends.numpy.numbers import Number
+from tolk_mlir.frontends.numpy.numbers import Number, example_of
 from tolk_mlir.frontends.numpy.trace import active
 from tolk_mlir.frontends.numpy.tracer import METHODS, Tracer, operand, traced
 from tolk_mlir.ops import movement, values
@@ -56,10 +56,6 @@ implements(np.zeros_like, np.empty_like)(partial(_filled_like, 0))
 implements(np.ones_like)(partial(_filled_like, 1))
 
 
-def _example(item: Any) -> Any:
-    return item.example if type(item) is Number else item
-
-
 @implements(np.arange)
 def arange(
     start: Any = 0, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
@@ -71,7 +67,7 @@ def arange(
         unsupported("np.arange of traced bounds", bounds, "write start + np.arange(length, like=x)")
     if not step:
         raise ZeroDivisionError("division by zero")
-    kind = dtype_of(dtype or np.result_type(np.intp, *(np.asarray(_example(bound)) for bound in bounds)))
+    kind = dtype_of(dtype or np.result_type(np.intp, *(np.asarray(example_of(bound)) for bound in bounds)))
     if all(isinstance(bound, int | np.integer) for bound in bounds) and not kind.is_float:
         stride, span = int(step), trace.extent(stop - start if step > 0 else start - stop)
         origin = start.as_size() if type(start) is Number else Index.of(start)
@@ -87,7 +83,9 @@ def arange(
 @implements(np.linspace)
 def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None) -> Any:
     low, high = operand(start), operand(stop)
-    kind = np.result_type(*(_example(end) if values.is_weak(end) else end.dtype for end in (low, high)), 1.0)
+    kind = np.result_type(
+        *(example_of(end) if values.is_weak(end) else end.dtype for end in (low, high)), 1.0
+    )
     low, high = (Tracer(lift(end, dtype_of(kind))) for end in (low, high))
     span = high - low
     place = Tracer(iota(num))[(..., *[None] * span.ndim)]
@@ -178,6 +176,8 @@ def astype(
 
 def view(x: Tracer, dtype: Any = None) -> Tracer:
     """With another dtype the view follows its array, but cannot be written through."""
+    if dtype is not None and (x.graph.has_swapped or not np.dtype(dtype).isnative):
+        unsupported("ndarray.view with the other byte order", x, "convert with astype first")
     if dtype is None or dtype_of(dtype) is x.value.dtype:
         return x.view_by(lambda value: value)
     kind = dtype_of(dtype)
@@ -196,7 +196,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     if type(dst) is not Tracer:
         unsupported("np.copyto into an ordinary array", src, "make that array with like=")
     source = operand(src)
-    kind = np.result_type(dst.dtype, _example(source)) if values.is_weak(source) else source.dtype
+    kind = np.result_type(dst.dtype, example_of(source)) if values.is_weak(source) else source.dtype
     if not np.can_cast(kind, dst.dtype, casting):
         raise TypeError(f"Cannot cast array data from {kind} to {dst.dtype} by the rule {casting!r}")
     new = lift(source, dst.value.dtype)

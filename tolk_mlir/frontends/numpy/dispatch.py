@@ -7,6 +7,7 @@ returns become new arrays, and NumPy scalars if they have no dimensions.
 from __future__ import annotations
 
 import inspect
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
@@ -39,7 +40,7 @@ def traced_in(items: Any) -> list[Any]:
     if isinstance(items, Traced):
         return [items]
     found = []
-    if isinstance(items, (tuple, list, dict)):
+    if isinstance(items, (tuple, list, dict, deque)):
         for item in items.values() if isinstance(items, dict) else items:
             found += traced_in(item)
     return found

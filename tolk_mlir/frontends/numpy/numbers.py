@@ -21,7 +21,7 @@ from tolk_mlir.frontends.numpy import dispatch
 from tolk_mlir.frontends.numpy.recipe import python_text
 from tolk_mlir.frontends.numpy.trace import Trace, Traced, active
 from tolk_mlir.ops.graph import refuse, user_location
-from tolk_mlir.ops.values import Value, default_dtype, dtype_of, iota
+from tolk_mlir.ops.values import Value, default_dtype, dtype_of, iota, lift
 from tolk_mlir.support import remarks
 
 SCALARS = (int, float, np.generic)
@@ -30,7 +30,17 @@ _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq,
 
 
 class Number(Traced):
-    __slots__ = ("_compared", "_index", "_inputs", "dynamic", "example", "label", "variable", "varies")
+    __slots__ = (
+        "_compared",
+        "_index",
+        "_inputs",
+        "_is_fixed",
+        "dynamic",
+        "example",
+        "label",
+        "variable",
+        "varies",
+    )
 
     def __init__(
         self, trace: Trace, variable: str, example: Any, label: str, varies: bool, dynamic: bool = False
@@ -44,6 +54,8 @@ class Number(Traced):
         self._compared: tuple[Index, ...] = ()
         """For a comparison of sizes, the differences whose signs decide it."""
         self._inputs: dict[DType, Value] = {}
+        self._is_fixed = False
+        """If so it acts as the plain number, even after its trace, which the key of a cache outlasts."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Any]:
@@ -51,7 +63,14 @@ class Number(Traced):
         return type(self.example)
 
     def __repr__(self) -> str:
-        return str(self._index) if self.dynamic and self._index is not None else repr(self.example)
+        if not self.dynamic:
+            return repr(self.fixed())
+        return repr(self.example) if self._index is None else str(self._index)
+
+    def __copy__(self, memo: Any = None) -> Number:
+        return self
+
+    __deepcopy__ = __copy__
 
     def __format__(self, specification: str) -> str:
         return repr(self) if self.dynamic else format(self.fixed(), specification)
@@ -65,12 +84,20 @@ class Number(Traced):
             self._index = self.graph.add_parameter(self.label, self.variable, value, self.varies)
         return self._index
 
+    def escaped(self) -> Any:
+        """The value of one that has outlived its trace."""
+        if not self._is_fixed:
+            refuse("escape", "this number was traced by an earlier call: return it from the jitted function")
+        return self.example
+
     def as_size(self) -> Index:
+        if self.graph is not active():
+            return Index.of(self.escaped())
         return self.graph.settled(self._expression())
 
     def as_value(self, dtype: DType | None) -> Value:
         if self.graph is not active():
-            refuse("escape", "this number was traced by an earlier call: return it from the jitted function")
+            return lift(self.escaped(), dtype)
         if self._index is not None and self._index.variables <= self.graph.dynamic:
             fits = (
                 not dtype
@@ -93,12 +120,15 @@ class Number(Traced):
 
     def fixed(self) -> Any:
         """The plain value, in a program that serves no other."""
+        if self._is_fixed:
+            return self.example
         if self.dynamic:
             refuse(
                 "dynamic",
                 f"Python needs the value of {self.label}, a dynamic size: give array creation like=, write "
                 "x.shape[0] for len(x) and n * 1.0 for float(n), or leave the axis out of dynamic=",
             )
+        self._is_fixed = True
         if self._index is not None:
             return type(self.example)(
                 int(self.graph.fix(self.as_size(), self.graph.parameters_in(self._index)))
@@ -117,7 +147,7 @@ class Number(Traced):
 
     def __index__(self) -> int:
         value = operator.index(self.example)
-        if not self.varies:
+        if self._is_fixed or not self.varies:
             return operator.index(self.fixed())
         # np.zeros reads its shape before it looks at like=. If it then hands the call over, that undoes this.
         self.graph.peeked.append((self, user_location()))
@@ -126,7 +156,7 @@ class Number(Traced):
     def __int__(self) -> int:
         if isinstance(self.example, int | np.integer):
             return int(self.fixed())
-        return int(compute(int, self).fixed())
+        return int(compute(int, self))
 
     def __float__(self) -> float:
         return float(self.fixed())
@@ -138,6 +168,9 @@ class Number(Traced):
         return np.array(self.fixed(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        inputs = tuple(map(_settled, inputs))
+        if not dispatch.traced_in((inputs, options)):
+            return getattr(ufunc, method)(*inputs, **options)
         if method == "__call__" and not options and ufunc.nout == 1 and all(map(is_scalar, inputs)):
             return compute(ufunc, *inputs)
         return dispatch.call_ufunc(ufunc, method, inputs, options)
@@ -145,7 +178,7 @@ class Number(Traced):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(issubclass(kind, Traced) and kind is not Number for kind in types):
             return NotImplemented
-        if not kwargs and all(map(is_scalar, args)) and is_scalar(function(*map(_example, args))):
+        if not kwargs and all(map(is_scalar, args)) and is_scalar(function(*map(example_of, args))):
             return compute(function, *args)
         if function in dispatch.FUNCTIONS:
             return dispatch.call_function(function, args, kwargs)
@@ -162,8 +195,12 @@ class Number(Traced):
         return getattr(self.fixed(), name)
 
 
-def _example(item: Any) -> Any:
+def example_of(item: Any) -> Any:
     return item.example if type(item) is Number else item
+
+
+def _settled(item: Any) -> Any:
+    return item.example if type(item) is Number and item._is_fixed else item
 
 
 def is_scalar(item: Any) -> bool:
@@ -184,15 +221,25 @@ def size(index: Index) -> Any:
 
 def compute(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)` on scalars, now and at each later call."""
-    trace, example = active(), function(*map(_example, operands))
-    recipe, numbers = trace.recipe, [item for item in operands if type(item) is Number]
+    operands = tuple(map(_settled, operands))
+    numbers, example = (
+        [item for item in operands if type(item) is Number],
+        function(*map(example_of, operands)),
+    )
+    if not numbers:
+        return example
+    trace = active()
+    recipe = trace.recipe
+    for number in numbers:
+        if number.graph is not trace:
+            number.escaped()
     listed = ", ".join(item.variable if type(item) is Number else recipe.constant(item) for item in operands)
     variable = recipe.bind(f"{recipe.constant(function)}({listed})", example)
     recipe.check(f"type({variable}) is {recipe.constant(type(example))}")
     varies, dynamic = any(n.varies for n in numbers), any(n.dynamic for n in numbers)
     result = Number(trace, variable, example, numbers[0].label, varies, dynamic)
     if function not in (*_LINEAR, *_COMPARISONS) or any(
-        type(_example(n)) not in (int, np.int64) for n in operands
+        type(example_of(n)) not in (int, np.int64) for n in operands
     ):
         return result
     sizes = [item._expression() if type(item) is Number else Index.of(item) for item in operands]

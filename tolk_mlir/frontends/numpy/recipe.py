@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from tolk_mlir.algebra.index import Call, Index
+from tolk_mlir.support import remarks
 
 MISS = object()
 """What the generated code returns for a call that its program does not serve."""
@@ -57,6 +58,7 @@ class Recipe:
         self._values: dict[str, Any] = {"args": args, "kwargs": kwargs}
         self._lines: dict[str, str | None] = {}
         """Each statement, and the array that it checks if the runtime would check as much."""
+        self.is_reusable = True
 
     def constant(self, value: Any) -> str:
         name = self._names.setdefault(id(value), f"c{len(self._names)}")
@@ -83,6 +85,13 @@ class Recipe:
     def check_value(self, name: str, value: Any) -> None:
         known = self.constant(value)
         self.check(f"{name} is {known} or same({name}, {known})")
+
+    def serve_once(self, deed: str, advice: str = "") -> None:
+        """Have no later call pass, because of what the function does."""
+        message = f"the function {deed}, so such a call is traced each time"
+        remarks.emit("jit", f"{message}: {advice}" if advice else message)
+        self.check("False")
+        self.is_reusable = False
 
     def function(
         self, parameters: str, body: Sequence[str], checked: bool = True, trusting: Collection[str] = ()

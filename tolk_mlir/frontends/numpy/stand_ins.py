@@ -8,13 +8,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, GenericAlias
 from typing import Any
 
 import numpy as np
 
 from tolk_mlir.frontends.numpy.dispatch import call_function, traced_in
 from tolk_mlir.frontends.numpy.numbers import Number, compute, is_scalar
+from tolk_mlir.frontends.numpy.trace import Traced
 from tolk_mlir.frontends.numpy.tracer import Tracer
 
 
@@ -45,6 +46,23 @@ def _product(*args: Any, **kwargs: Any) -> Any:
     return np.prod(*args, **kwargs)
 
 
+class _Typing(type):
+    """Makes `_Type` answer as `type` does, in a call, in `isinstance` and in an annotation."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return args[0].__class__ if len(args) == 1 and isinstance(args[0], Traced) else type(*args, **kwargs)
+
+    def __instancecheck__(cls, item: Any) -> bool:
+        return isinstance(item, type)
+
+    def __getitem__(cls, item: Any) -> Any:
+        return GenericAlias(type, item)
+
+
+class _Type(type, metaclass=_Typing):
+    pass
+
+
 STAND_INS: dict[int, Callable[..., Any]] = {
     **{id(f): partial(_conversion, f) for f in (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)},
     **{
@@ -53,6 +71,7 @@ STAND_INS: dict[int, Callable[..., Any]] = {
         if type(f) is BuiltinFunctionType and f not in (math.frexp, math.modf)
     },
     id(len): _length,
+    id(type): _Type,
     id(np.prod): _product,
 }
 """By the identity of the original, as what a function names need not be hashable."""

@@ -69,6 +69,8 @@ class Trace(Graph):
         """The path of each argument that is an array of the function's closure or globals."""
         self.layouts_matter = False
         """Whether the graph depends on the strides of the arrays, as when a reshape is written to."""
+        self.has_swapped = False
+        """Whether an array is in the other byte order. The graph has its values, and not its bytes."""
         self.peeked: list[tuple[Any, Location]] = []
         """The numbers whose value was handed out as an index, and where. The end of the trace fixes them."""
         self._fixed: dict[str, int] = {}

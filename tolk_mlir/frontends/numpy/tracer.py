@@ -73,7 +73,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         view.writeable &= kind != "readonly"
         return view
 
-    def _chain(self) -> list[Tracer]:
+    def chain(self) -> list[Tracer]:
         """The owner, and the views from it down to this one."""
         chain = [self]
         while chain[-1].parent is not None:
@@ -84,7 +84,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
     def value(self) -> Value:
         if self.graph is not active():
             refuse("escape", "this array was traced by another call: return it from the jitted function")
-        for link in self._chain() if self.parent is not None or self._doubt else ():
+        for link in self.chain() if self.parent is not None or self._doubt else ():
             if link.parent is not None and link.parent._value is not link._seen:
                 link._settle(written=False)
             if link.parent is not None and link.parent._value is not link._seen:
@@ -112,7 +112,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         kind, parent, self._tentative = self._tentative, self.parent, ""
         if not kind or parent is None:
             return
-        owner = parent._chain()[0]
+        owner = parent.chain()[0]
         if kind == "reshape" and _can_view(self._seen.shape, self._value.shape, None, kind):
             return
         self.graph.layouts_matter = True
@@ -127,10 +127,10 @@ class Tracer(Traced, NDArrayOperatorsMixin):
 
     def _strides(self) -> list[int]:
         """NumPy's strides for this array, in elements."""
-        owner, *links = self._chain()
+        owner, *links = self.chain()
         for link in links:
             link._settle(written=False)
-        owner, *links = self._chain()
+        owner, *links = self.chain()
         base = owner._value
         view = self._replay([link._at_origin() for link in links], base)
         position = indexing.position_in(view, base)
@@ -159,11 +159,11 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         """Assign to a selection of this array, or with None to all of it."""
         updates = updates if is_weak(updates) else lift(updates)
         self.value  # noqa: B018 - brings every link up to date
-        for link in self._chain():
+        for link in self.chain():
             link._settle(written=True)
         if not self.writeable:
             raise ValueError("assignment destination is read-only")
-        chain = self._chain()
+        chain = self.chain()
         start = max(
             n for n, link in enumerate(chain) if not n or (link._selection and link._selection.arrays)
         )
@@ -367,6 +367,12 @@ def _entry(entry: Any) -> Any:
     return entry
 
 
+def require_plain(array: Any, label: str) -> None:
+    """A subclass may give the operators another meaning, as a matrix and a masked array do."""
+    if type(array) not in (np.ndarray, np.memmap):
+        refuse("subclass", f"{label} is a {type(array).__name__}: use np.asarray of it")
+
+
 def traced(item: Any, dtype: Any = None) -> Tracer:
     """`np.asarray(item)`, as a tracer. `dtype` is for what has none of its own."""
     if type(item) is Tracer:
@@ -378,6 +384,8 @@ def traced(item: Any, dtype: Any = None) -> Tracer:
         return Tracer(lift(item, dtype_of(kind)), is_scalar=True)
     if dispatch.traced_in(item):
         return Tracer(movement.stack([traced(part, dtype) for part in item]))
+    if isinstance(item, np.ndarray):
+        require_plain(item, "an operand")
     array = np.asarray(item, None if hasattr(item, "dtype") else dtype)
     return Tracer(constant(array), isinstance(item, numbers.SCALARS), array.flags.c_contiguous)
 

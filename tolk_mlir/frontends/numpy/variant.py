@@ -2,34 +2,37 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
 
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.frontends.numpy.arrays import Arrays, Group
-from tolk_mlir.frontends.numpy.capture import Capture, Node, is_traced
-from tolk_mlir.frontends.numpy.numbers import SCALARS, Number
-from tolk_mlir.frontends.numpy.objects import attributes, is_array, is_record, remade_tuple
-from tolk_mlir.frontends.numpy.recipe import Recipe, same
+from tolk_mlir.frontends.numpy.capture import Capture, Node
+from tolk_mlir.frontends.numpy.changes import Snapshot
+from tolk_mlir.frontends.numpy.numbers import Number
+from tolk_mlir.frontends.numpy.objects import (
+    ATOMS,
+    is_array,
+)
+from tolk_mlir.frontends.numpy.recipe import MISS, Recipe, same
+from tolk_mlir.frontends.numpy.results import Results
 from tolk_mlir.frontends.numpy.trace import NeedsContents
-from tolk_mlir.frontends.numpy.tracer import NumPyTrace, Tracer
+from tolk_mlir.frontends.numpy.tracer import NumPyTrace
 from tolk_mlir.ops.graph import refuse
-from tolk_mlir.ops.values import Value, default_dtype, is_weak, lift
 from tolk_mlir.outcome import TolkError
 from tolk_mlir.support import remarks
 from tolk_mlir.support.forks import compiling
-from tolk_mlir.support.limits import MOST_NESTING
 
 _DTYPES = {dtype.numpy for dtype in DType}
+_NUMBERS = _DTYPES - {np.dtype(bool)}
 Dynamic = Mapping[str, Mapping[int, str]]
 
 
@@ -48,17 +51,6 @@ class Variant:
 class _Overlap(BaseException):
     def __init__(self, groups: list[tuple[list[int], Group]]) -> None:
         self.groups = groups
-
-
-def scalar_of(array: Any) -> Any:
-    return array[()] if type(array) is np.ndarray else array
-
-
-def remade_record(model: Any, fields: Mapping[str, Any]) -> Any:
-    record = copy.copy(model)
-    for name, value in fields.items():
-        object.__setattr__(record, name, value)
-    return record
 
 
 def trace_call(
@@ -89,9 +81,7 @@ class _Tracing:
         symbols = [symbol for axes in dynamic.values() for symbol in axes.values()]
         self.trace = NumPyTrace(getattr(function, "__name__", type(function).__name__), self.recipe, symbols)
         self.capture = Capture(self.recipe, function, _labels(function, len(args)), bool(dynamic))
-        self.results: list[SSAValue] = []
-        self.returned: dict[int, str] = {}
-        self.has_arrays = False
+        self.call = args, kwargs
 
     def run(
         self,
@@ -101,19 +91,20 @@ class _Tracing:
         found: list[remarks.Remark],
     ) -> tuple[Variant, Any]:
         capture, recipe = self.capture, self.recipe
-        with self.trace as trace:
+        with self.trace as trace, ExitStack() as undoing:
             self._replace_numbers(history)
             arrays, fixed = self._replace_arrays(constants, groups)
-            state, result = capture.random_state(), self._call()
+            function, args, kwargs = map(capture.build, (capture.function, capture.args, capture.kwargs))
+            capture.check_missing()
+            state, snapshot = capture.random_state(), Snapshot(capture)
+            undoing.callback(snapshot.undo)
+            result = _call(function, args, kwargs)
             for number, location in trace.peeked:
                 trace.origin = location
                 number.fixed()
             trace.origin = None
             if capture.random_state() != state:
-                remarks.emit(
-                    "jit", "the function draws random numbers, so each call compiles again: pass them in"
-                )
-                recipe.check("False")
+                recipe.serve_once("draws random numbers, or reads an iterator", "pass the values in")
             written = [
                 source for source in arrays.sources if source.owner.value.ssa is not source.argument.ssa
             ]
@@ -128,41 +119,57 @@ class _Tracing:
                     )
             if trace.layouts_matter:
                 arrays.check_layouts()
-            body = []
-            for node, place, value in list(capture.changes()):
-                if node.is_argument or is_traced(value):
-                    body.append(f"{place} = {self._python(value)}")
-                else:
-                    recipe.execute(f"{place} = {recipe.constant(value)}")
-            body.append(f"return {self._python(result)}")
-            module = trace.finish(self.results, {s.argument.ssa: s.owner.value.ssa for s in written})
+            results = Results(trace, capture, (source.owner for source in written), bool(arrays.nodes))
+            body = [*map(results.store, snapshot.to_repeat()), f"return {results.python(result)}"]
+            module = trace.finish(results.values, {s.argument.ssa: s.owner.value.ssa for s in written})
+            undoing.pop_all()
         inputs = "".join(f"{python}, " for python in trace.inputs.values())
         needs = "".join(
             f"{name}, " for name in sorted(set(re.findall(r"(?<![\w.'])v\d+\b", "\n".join(body))))
         )
         attempt = [f"results = attempt({inputs})", "if results is None: return MISS", *body]
+        gathering = partial(recipe.function, "args, kwargs", [f"return ({inputs}), ({needs})"])
+        gather = gathering()
+        if recipe.is_reusable and gather(*self.call) is MISS:
+            recipe.serve_once("changes what it reads, in a way that cannot be repeated")
+            gather = gathering()
         variant = Variant(
             module,
             found,
-            recipe.function("args, kwargs", [f"return ({inputs}), ({needs})"]),
+            gather,
             recipe.function(f"results, {needs}", body, checked=False),
             recipe.function("args, kwargs, attempt", attempt, trusting=set(trace.inputs.values())),
         )
         return variant, recipe.evaluate(f"({inputs}), ({needs})")
 
     def _replace_numbers(self, history: dict[str, Any]) -> None:
+        exact = self.capture.exact_types()
+        if "ndarray" in exact:
+            name = exact["ndarray"].item.__qualname__
+            refuse(
+                "type", f"{name} compares type(x) with ndarray, which a traced array is not: use isinstance"
+            )
         for node in self.capture.nodes:
             item, kind = node.item, type(node.item)
-            if kind in (int, float) or (isinstance(item, np.generic) and item.dtype.kind in "iufV"):
-                # A path that has held two values is marked by holding the history itself.
-                varies = not same(history.setdefault(node.path, item), item)
-                history[node.path] = history if varies else item
-                if (node.is_argument or varies) and not node.pinned:
-                    self.recipe.check(f"type({node.variable}) is {self.recipe.constant(kind)}")
-                    self.capture.replace(node, Number(self.trace, node.variable, item, node.label, varies))
-                    continue
-            if isinstance(item, (*SCALARS, complex, str, bytes, type(None), np.dtype)):
+            if not isinstance(item, ATOMS):
+                continue
+            # A path that has held two values is marked by holding the history itself.
+            varies = not same(history.setdefault(node.path, item), item)
+            history[node.path] = history if varies else item
+            is_number = kind in (int, float) or (isinstance(item, np.generic) and item.dtype in _NUMBERS)
+            is_number &= exact.keys().isdisjoint(("int", "float", kind.__name__))
+            if is_number and (node.is_argument or varies) and not node.pinned:
+                self.recipe.check(f"type({node.variable}) is {self.recipe.constant(kind)}")
+                self.capture.replace(node, Number(self.trace, node.variable, item, node.label, varies))
+                continue
+            if isinstance(item, np.void):
+                # A record is a view of its array.
+                self.recipe.check(f"same({node.variable}, {self.recipe.constant(item.copy())})")
+            else:
                 self.recipe.check_value(node.variable, item)
+            if varies and not node.pinned:
+                # The function may be what changes it, and an assignment to a copy can be repeated.
+                self.capture.replace(node, item)
 
     def _replace_arrays(
         self, constants: set[str], groups: list[tuple[list[int], Group]]
@@ -193,57 +200,31 @@ class _Tracing:
             for leaf in _leaves(root)
         }
         arrays = Arrays(self.trace, nodes, symbols)
-        for node, tracer in zip(nodes, arrays.tracers(groups), strict=True):
+        tracers = arrays.tracers(groups)
+        if self.capture.compares_identities and len(nodes) > 1:
+            firsts = _firsts(*(node.item for node in nodes))
+            listed = ", ".join(node.variable for node in nodes)
+            self.recipe.check(f"{self.recipe.constant(_firsts)}({listed}) == {firsts}")
+            tracers = [tracers[first] for first in firsts]
+        for node, tracer in zip(nodes, tracers, strict=True):
             self.capture.replace(node, tracer)
-        self.has_arrays = bool(nodes)
         return arrays, fixed
 
-    def _call(self) -> Any:
-        build = self.capture.build
-        try:
-            return build(self.capture.function)(*build(self.capture.args), **build(self.capture.kwargs))
-        except ValueError as error:
-            # NumPy wraps a refusal in an error of its own when it assigns to an element.
-            if isinstance(error.__cause__, TolkError):
-                raise error.__cause__ from None
-            raise
 
-    def _python(self, item: Any, depth: int = 0) -> str:
-        """The Python that makes a result."""
-        recipe, inner = self.recipe, partial(self._python, depth=depth + 1)
-        if depth > MOST_NESTING:
-            refuse("limit", f"a result may nest at most {MOST_NESTING} deep, and may not contain itself")
-        if type(item) is Number:
-            if self.has_arrays or not is_weak(item):
-                return item.variable
-            return f"{recipe.constant(default_dtype(item.__class__).numpy.type)}({item.variable})"
-        if type(item) in (Tracer, Value):
-            self.results.append(lift(item).ssa)
-            text = f"results[{len(self.results) - 1}]"
-            return f"{recipe.constant(scalar_of)}({text})" if getattr(item, "is_scalar", False) else text
-        if isinstance(item, np.ndarray):
-            return f"{recipe.constant(item.copy())}.copy()"
-        if isinstance(item, tuple | list):
-            items = "".join(f"{inner(part)}, " for part in item)
-            if type(item) in (tuple, list):
-                return f"({items})" if type(item) is tuple else f"[{items}]"
-            return f"{recipe.constant(remade_tuple)}({recipe.constant(type(item))}, [{items}])"
-        if isinstance(item, dict) or is_record(item):
-            fields = item if isinstance(item, dict) else attributes(item)
-            text = ", ".join(f"{recipe.constant(key)}: {inner(part)}" for key, part in fields.items())
-            if type(item) is dict:
-                return f"{{{text}}}"
-            if isinstance(item, dict):
-                empty = copy.copy(item)
-                empty.clear()
-                return f"{recipe.constant(empty)} | {{{text}}}"
-            model = remade_record(item, dict.fromkeys(fields))
-            return f"{recipe.constant(remade_record)}({recipe.constant(model)}, {{{text}}})"
-        if isinstance(item, Iterator) or is_traced(attributes(item)):
-            refuse(
-                "result", f"cannot return a {type(item).__name__}: use tuples, lists, dicts or dataclasses"
-            )
-        return recipe.constant(item)
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except ValueError as error:
+        # NumPy wraps a refusal in an error of its own when it assigns to an element.
+        if isinstance(error.__cause__, TolkError):
+            raise error.__cause__ from None
+        raise
+
+
+def _firsts(*items: Any) -> list[int]:
+    """For each, the position of the first that is the same object."""
+    found: dict[int, int] = {}
+    return [found.setdefault(id(item), number) for number, item in enumerate(items)]
 
 
 def _labels(function: Callable[..., Any], count: int) -> list[str]:
