@@ -197,3 +197,46 @@ def test_a_long_sum_keeps_its_small_terms_whatever_its_blocks(shape, axes, dynam
     x[0, 0] = 0
     with tk.settings.context(NOOPT=not optimize):
         check(softmax, x, dynamic=dynamic)
+
+
+def peaked(shape, axes):
+    """Each sum is 1 and then equal terms, of a size that some length of run would round away."""
+    kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
+    small = 0.99 * 2.0 ** (-24 - np.arange(np.prod(kept)) % 12)
+    x = np.broadcast_to(small.reshape(kept), shape).astype(np.float32, order="C")
+    x[tuple(0 if axis in axes else slice(None) for axis in range(len(shape)))] = 1
+    return x
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((6001, 70), (0,)), ((40001, 4), (0,)), ((200, 150, 9), (0, 1)), ((2, 70001), (1,))]
+)
+def test_a_sum_that_is_not_split_keeps_its_bound(shape, axes, symbolic):
+    dynamic = {"x": dict(enumerate("abc"[: len(shape)]))} if symbolic else None
+    check(lambda x: x / x.sum(axes, keepdims=True), peaked(shape, axes), dynamic=dynamic)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "device"),
+    [
+        ("tile(j, vector 8) block(i, 2)", "cpu"),
+        ("tile(j, vector 8) block(i, 4) peel(i) stage(total)", "cpu"),
+        ("tile(j, lane 32)", "sim:sm_80"),
+        ("tile(j, lane 32) block(i, 4) stage(total)", "sim:sm_80"),
+    ],
+)
+def test_a_sum_keeps_its_bound_under_any_schedule(schedule, device):
+    x = peaked((2503, 12), (0,))
+    text = f"""
+        kernel.program @f(%x: f32[2503, 12]) {{
+          %y = kernel.alloc : f32[12]
+          kernel.launch @k(%x, %y)
+          kernel.return %y
+        }}
+        kernel.func @k(%x: in f32[2503, 12], %y: out f32[12]) axes (j < 12, i < 2503) schedule [{schedule}] {{
+          %term = kernel.load %x[12*i + j] : f32<i, j>
+          %total = kernel.reduce add %term over (i) : f32<j>
+          kernel.store %total to %y[j]
+        }}"""
+    check(text, x, device=device, against=tk.jit(lambda x: x.sum(0)).lower(x).module)

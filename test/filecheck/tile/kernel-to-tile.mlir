@@ -35,6 +35,20 @@ kernel.func @matmul(%a: in f32[12, 32], %b: in f32[32, 64], %c: out f32[12, 64])
 
 // -----
 
+// A long float sum is taken in runs, which each start at zero.
+kernel.func @long(%x: in f32[1000], %y: out f32[]) axes (k < 1000) schedule [] {
+  %term = kernel.load %x[k] : f32<k>
+  %total = kernel.reduce add %term over (k) : f32
+  kernel.store %total to %y[0]
+}
+// CHECK:      [[ZERO:%.*]] = tile.constant 0.0 : f32
+// CHECK-NEXT: tile.for k_tile_run from 0 to 8 carrying ([[TOTAL:%.*]] = [[ZERO]])
+// CHECK-NEXT:   [[PART:%.*]] = tile.for k_tile from 0 to min({{.*}}) carrying ({{.*}} = [[ZERO]])
+// CHECK-NEXT:     tile.load %x[{{k_tile \+ 128\*k_tile_run|128\*k_tile_run \+ k_tile}}]
+// CHECK:        tile.apply add [[TOTAL]], [[PART]]
+
+// -----
+
 // expected-error @+1 {{tasks along j would write the same elements}}
 kernel.func @racing(%x: in f32[4, 8], %y: out f32[4]) axes (i < 4, j < 8) schedule [parallel(j)] {
   %row = kernel.load %x[8*i + j] : f32<i, j>

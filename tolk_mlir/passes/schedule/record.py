@@ -12,9 +12,8 @@ from tolk_mlir.algebra.actions import Action
 from tolk_mlir.algebra.layout import Layout, layout_size, thread_count
 
 Layouts = Mapping[str, Layout]
-SUM_BLOCK = 128
-"""Tiles that are added in a row before their sum joins the total, which keeps rounding errors from piling up.
-"""
+LONGEST_RUN = 256
+"""The most tiles that are added in a row before their sum joins a total, so that errors do not pile up."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ Where padding makes the loads end before the axis does, the first loop stops the
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +16,8 @@ from xdsl.ir import Operation, SSAValue
 from tolk_mlir.algebra.index import ZERO, Condition, Index, ceil_div, maximum, minimum, product
 from tolk_mlir.algebra.layout import Layout, layout_size
 from tolk_mlir.dialects import kernel
-from tolk_mlir.passes.schedule.record import SUM_BLOCK, Layouts, Schedule
+from tolk_mlir.passes.schedule.record import Layouts, Schedule
+from tolk_mlir.passes.tiling.runs import Runs, Subtotal, Trip, is_long
 from tolk_mlir.passes.tiling.scopes import Scope, State, Writer, innermost
 
 
@@ -90,8 +90,6 @@ class Place:
 
 
 Body = Callable[[Place, State], State]
-Subtotal = Callable[[Scope, State, Callable[[State], State]], State]
-"""Starts a sum at zero in a scope, has the function add to it, and adds what that gives to the state."""
 
 
 class Loops:
@@ -125,12 +123,16 @@ class Loops:
             self.grid += [(str(numbers[axis]), count)] if count != 1 else []
 
         def enter(axis: str, place: Place, state: State, inner: Body) -> State:
-            return self._blocks(axis, place, state, inner, (numbers[axis], numbers[axis] + 1))
+            return self._blocks(axis, place, state, inner, bounds=(numbers[axis], numbers[axis] + 1))
 
         _nest(enter, self.schedule.parallel, place, (), body)
 
-    def blocks(self, axes: Iterable[str], place: Place, state: State, body: Body) -> State:
-        return _nest(self._blocks, self.ordered(axes), place, state, body)
+    def blocks(
+        self, axes: Iterable[str], place: Place, state: State, body: Body, subtotal: Subtotal | None = None
+    ) -> State:
+        """With `subtotal`, the loops add up a sum, and take it in runs if it is long."""
+        steps = {axis: self.schedule.block(axis) for axis in self.ordered(axes)}
+        return self._summing(self._blocks, steps, self.extents, subtotal, place, state, body)
 
     def tiles(
         self,
@@ -138,18 +140,58 @@ class Loops:
         place: Place,
         state: State,
         body: Body,
-        padded: bool = False,
         subtotal: Subtotal | None = None,
+        padded: bool = False,
     ) -> State:
-        """With `padded`, an axis that is not peeled runs to the end of its capacity.
+        """As `blocks`. With `padded`, an axis that is not peeled runs to the end of its capacity."""
+        steps = {axis: layout_size(place.layouts.get(axis, ())) for axis in self.ordered(axes)}
+        lengths = {axis: self.capacity(axis) for axis in steps} if subtotal else {}
+        return self._summing(
+            partial(self._tiles, padded=padded), steps, lengths, subtotal, place, state, body
+        )
 
-        With `subtotal`, each axis's tiles are taken in short runs, which are summed apart.
-        """
+    def _summing(
+        self,
+        loop: Callable[[str, Place, State, Body, Runs | None], State],
+        steps: Mapping[str, int | None],
+        lengths: Mapping[str, Index],
+        subtotal: Subtotal | None,
+        place: Place,
+        state: State,
+        body: Body,
+    ) -> State:
+        """Nest a `loop` for each axis, which goes through at most its length, a step at a time."""
+        runs: dict[str, Runs] = {}
+        if subtotal:
+            strides = {axis: step for axis, step in steps.items() if step}
+            trips = {axis: ceil_div(lengths[axis], step) for axis, step in strides.items()}
+            for axis, step in strides.items() if is_long(product(trips.values())) else ():
+                # The last block of a symbolic axis may have any number of tiles.
+                count = ceil_div(self.extents[axis], step)
+                if count.is_constant or not is_long(trips[axis]):
+                    count = trips[axis]
+                runs |= {axis: Runs.of(subtotal, count, step)} if count != 1 else {}
 
         def enter(axis: str, place: Place, state: State, inner: Body) -> State:
-            return self._tiles(axis, place, state, inner, padded, subtotal)
+            def add_to(state: State) -> State:
+                return loop(axis, place, state, inner, runs.get(axis))
 
-        return _nest(enter, self.ordered(axes), place, state, body)
+            nested = axis in list(runs)[1:]
+            return runs[axis].subtotal(place.scope, state, add_to) if nested else add_to(state)
+
+        return _nest(enter, list(steps), place, state, body)
+
+    def _loop(
+        self,
+        runs: Runs | None,
+        scope: Scope,
+        name: str,
+        bounds: tuple[Index, Index],
+        state: State,
+        trip: Trip,
+    ) -> State:
+        loop = partial(runs.loop, self.writer) if runs else self.writer.loop
+        return loop(scope, name, bounds, state, trip)
 
     def guarded_blocks(self, axis: str, guard: Condition, place: Place, state: State, body: Body) -> State:
         """The blocks of `axis` in which `guard` may hold, given the current blocks of the other axes."""
@@ -169,7 +211,9 @@ class Loops:
                 stop = minimum(stop, best // -stride // size + 1)
                 sure = minimum(sure, (worst // -stride + 1) // size)
                 assumed += (part,)
-        return self._blocks(axis, place, state, body, (first, stop), (sure, assumed) if assumed else None)
+        return self._blocks(
+            axis, place, state, body, bounds=(first, stop), sure=(sure, assumed) if assumed else None
+        )
 
     def _extreme(self, value: Index, place: Place, high: bool) -> Index | None:
         corner: dict[str, Index] = {}
@@ -186,6 +230,7 @@ class Loops:
         place: Place,
         state: State,
         body: Body,
+        runs: Runs | None = None,
         bounds: tuple[Index, Index] | None = None,
         sure: tuple[Index, Condition] | None = None,
     ) -> State:
@@ -199,7 +244,7 @@ class Loops:
             def trip(number: Index, scope: Scope, state: State) -> State:
                 return body(place.with_span(span(number * size, scope), scope), state)
 
-            return writer.loop(place.scope, f"{axis}_block", bounds, state, trip)
+            return self._loop(runs, place.scope, f"{axis}_block", bounds, state, trip)
 
         def any_block(start: Index, scope: Scope) -> Span:
             divides = extent % size == 0
@@ -256,38 +301,8 @@ class Loops:
             return None
         return part.substitute({axis: 0, **{each: place.tiles[each].start for each in others}}) + 1
 
-    def is_long(self, axes: Iterable[str], place: Place) -> bool:
-        """Whether the current blocks may have too many tiles between them to be added in a row."""
-        count = product(
-            ceil_div(self.capacity(axis), layout_size(place.layouts.get(axis, ()))) for axis in axes
-        )
-        return not count.is_constant or int(count) > 2 * SUM_BLOCK
-
-    def _in_runs(
-        self,
-        axis: str,
-        outer: Scope,
-        bounds: tuple[Index, Index],
-        state: State,
-        trip: Callable[[Index, Scope, State], State],
-        subtotal: Subtotal,
-    ) -> State:
-        first, count = bounds[0], self.writer.ranges.simplify(bounds[1] - bounds[0])
-        length = max(SUM_BLOCK, math.isqrt(max(int(count), 0))) if count.is_constant else SUM_BLOCK
-
-        def run(number: Index, scope: Scope, state: State) -> State:
-            def step(within: Index, scope: Scope, state: State) -> State:
-                return trip(first + number * length + within, scope, state)
-
-            steps = ZERO, minimum(count - number * length, length)
-            return subtotal(
-                scope, state, lambda zero: self.writer.loop(scope, f"{axis}_tile", steps, zero, step)
-            )
-
-        return self.writer.loop(outer, f"{axis}_run", (ZERO, ceil_div(count, length)), state, run)
-
     def _tiles(
-        self, axis: str, place: Place, state: State, body: Body, padded: bool, subtotal: Subtotal | None
+        self, axis: str, place: Place, state: State, body: Body, runs: Runs | None, padded: bool
     ) -> State:
         span, layout = place.spans[axis], place.layouts.get(axis, ())
         if only := self.single(span, place.layouts):
@@ -300,9 +315,7 @@ class Loops:
                 tile = make(number * size, innermost([scope, span.scope]))
                 return body(place.with_tile(axis, tile, scope), state)
 
-            if subtotal:
-                return self._in_runs(axis, place.scope, (first, stop), state, trip, subtotal)
-            return self.writer.loop(place.scope, f"{axis}_tile", (first, stop), state, trip)
+            return self._loop(runs, place.scope, f"{axis}_tile", (first, stop), state, trip)
 
         def whole(local: Index, scope: Scope) -> Tile:
             return self._tile(axis, layout, span.start + local, local, scope)

@@ -34,6 +34,11 @@ Held = Scratch | tuple[SSAValue, list[Tile]]
 """Where a fold keeps a state: in memory, or in the registers of these tiles."""
 
 
+def _is_float_sum(op: Reduction) -> bool:
+    """Not so a contraction, whose bound allows any order, and whose totals may fill the registers."""
+    return isinstance(op, kernel.ReduceOp) and op.kind.data == "add" and op.named.dtype.is_float
+
+
 class Tiler:
     def __init__(self, outline: Outline, schedule: Schedule) -> None:
         self.outline, self.schedule = outline, schedule
@@ -94,7 +99,7 @@ class Tiler:
             return state
 
         def in_block(place: Place, state: State) -> State:
-            return self.loops.tiles(axes, place, state, in_tile, padded)
+            return self.loops.tiles(axes, place, state, in_tile, padded=padded)
 
         self.loops.blocks(axes.difference(place.spans), place, (), in_block)
 
@@ -324,18 +329,17 @@ class Tiler:
             (part,) = add_to([writer.broadcast(scope, neutral, dims)])
             return [combine(scope, state[0], part)]
 
+        runs = subtotal if _is_float_sum(op) else None
+
         def in_block(place: Place, state: State) -> State:
             rounds = kind == "add" and dtype.is_float and not core
-            # A workgroup's threads share a long sum out. One thread takes it in runs, whatever its blocks.
-            alone = isinstance(op, kernel.ReduceOp) and self.schedule.threads == 1
-            runs = subtotal if rounds and alone and self.loops.is_long(axes, place) else None
             add_to = partial(self.loops.tiles, axes, place, body=in_tile, subtotal=runs)
             blocked = any(place.spans[axis] is not self.loops.whole[axis] for axis in own)
             several = not all(self.loops.single(place.spans[axis], place.layouts) for axis in axes)
             return subtotal(place.scope, state, add_to) if rounds and blocked and several else add_to(state)
 
         start = writer.broadcast(place.scope, neutral if addend is None or apart else addend, dims)
-        (total,) = self.loops.blocks(own, place, [start], in_block)
+        (total,) = self.loops.blocks(own, place, [start], in_block, runs)
         writer.location = op.location
         total = writer.reduce(place.scope, kind, total, apart)
         return combine(place.scope, total, addend) if addend is not None and apart else total
@@ -384,38 +388,54 @@ class Tiler:
     def _fill_one(self, value: SSAValue, place: Place) -> Scratch:
         op, axes = value.owner, named_of(value).axes
         layouts: Layouts = {**self.schedule.tiles, **self.schedule.staged[value]}
-        scratch = self._pool.take(value, place.scope, layouts, place.layouts)
+        take = partial(self._pool.take, value, writing=layouts, reading=place.layouts)
         place = replace(place, layouts=layouts)
+        if isinstance(op, Reduction) and any(map(self.schedule.block, self._own_axes(op))):
+            return self._fill_totals(op, place, take)
 
         def computed(inner: Place) -> SSAValue:
             made = self._compute(value, inner)
             return self._masked(made, inner.mask(axes), 0, inner.scope) if self._is_padded(value) else made
 
-        if not isinstance(op, Reduction) or all(
-            self.schedule.block(axis) is None for axis in self._own_axes(op)
-        ):
-            self._write(scratch, place, computed, self._is_padded(value))
-            return scratch
+        scratch = take(place.scope)
+        self._write(scratch, place, computed, self._is_padded(value))
+        return scratch
 
-        # The loop over the reduced blocks goes outside the tiles, and the buffer carries the totals.
+    def _fill_totals(self, op: Reduction, place: Place, take: Callable[[Scope], Scratch]) -> Scratch:
+        """The loop over the reduced blocks goes outside the tiles, and a buffer carries the totals."""
         kind, dtype = op.kind.data if isinstance(op, kernel.ReduceOp) else "add", op.named.dtype
+        totals = [take(place.scope)]  # And then those of the runs that are under way.
 
         def first(inner: Place) -> SSAValue:
             addend = op.addend if isinstance(op, kernel.ContractOp) else None
             return self.value(addend, inner) if addend else self.writer.constant(identity(kind, dtype), dtype)
 
-        def following(inner: Place) -> SSAValue:
-            part = self._reduce(op, inner, blocks=False)
-            return self.writer.apply(inner.scope, kind, [scratch.read(inner, inner.scope), part], dtype)
+        def add(part: Callable[[Place], SSAValue], place: Place) -> None:
+            def following(inner: Place) -> SSAValue:
+                made = part(inner)
+                return self.writer.apply(
+                    inner.scope, kind, [totals[-1].read(inner, inner.scope), made], dtype
+                )
+
+            self._barrier(place.scope)
+            self._write(totals[-1], place, following)
 
         def in_block(inner: Place, state: State) -> State:
-            self._barrier(inner.scope)
-            self._write(scratch, inner, following)
+            add(partial(self._reduce, op, blocks=False), inner)
             return state
 
-        self._write(scratch, place, first)
-        self.loops.blocks(self._own_axes(op), place, (), in_block)
-        return scratch
+        def subtotal(scope: Scope, state: State, add_to: Callable[[State], State]) -> State:
+            inside = replace(place, scope=scope)
+            totals.append(take(scope))
+            self._barrier(scope)
+            self._write(totals[-1], inside, first)
+            add_to(state)
+            add(totals.pop().read, inside)
+            return state
+
+        self._write(totals[0], place, first)
+        self.loops.blocks(self._own_axes(op), place, (), in_block, subtotal if _is_float_sum(op) else None)
+        return totals[0]
 
     def _write(
         self, scratch: Scratch, place: Place, compute: Callable[[Place], SSAValue], padded: bool = False

@@ -14,7 +14,7 @@ from tolk_mlir.passes.schedule.cpu.common import CpuDraft
 from tolk_mlir.passes.schedule.cpu.vectors import vector_axes, vector_lanes
 from tolk_mlir.passes.schedule.draft import digits, round_up
 from tolk_mlir.passes.schedule.outline import Outline, Reduction, cost
-from tolk_mlir.passes.schedule.record import SUM_BLOCK
+from tolk_mlir.passes.schedule.record import LONGEST_RUN
 from tolk_mlir.targets.description import CACHE_LINE
 
 TASK_POINTS = 4096
@@ -168,13 +168,14 @@ def _block_reduction(draft: CpuDraft, op: Reduction, vectors: list[str]) -> None
         width = draft.target.l1_bytes // 2 // op.named.dtype.itemsize
         share = -(-outline.size(outline.independent) // draft.target.cores)
         draft.blocks[column] = draft.even_block(column, min(width, max(share, 256)))
-    elif op.named.dtype.is_float and (not isinstance(op, kernel.ReduceOp) or op.kind.data == "add"):
+    elif op.named.dtype.is_float and isinstance(op, kernel.ContractOp):
+        # The tiler takes only plain sums in runs.
         # The block goes on the outermost axis that has to be cut for the rest to be short enough.
         steps = 1
         for axis in reversed(axes):
             tiles = -(-draft.size(axis) // draft.tile(axis))
-            if steps * tiles > 2 * SUM_BLOCK or not outline.extents[axis].is_constant:
-                draft.blocks.setdefault(axis, max(SUM_BLOCK // steps, 1) * draft.tile(axis))
+            if steps * tiles > LONGEST_RUN or not outline.extents[axis].is_constant:
+                draft.blocks.setdefault(axis, max(LONGEST_RUN // 2 // steps, 1) * draft.tile(axis))
                 break
             steps *= tiles
 

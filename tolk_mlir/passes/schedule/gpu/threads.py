@@ -29,6 +29,7 @@ from tolk_mlir.passes.schedule.gpu.layouts import (
     warps,
 )
 from tolk_mlir.passes.schedule.outline import Access, cost
+from tolk_mlir.passes.schedule.record import LONGEST_RUN
 from tolk_mlir.targets.gpu import GpuTarget
 
 ENOUGH_THREADS = 1 << 17
@@ -40,7 +41,6 @@ _MOST_HELD = 32
 """The elements of a tile that one thread may hold."""
 _SHORT = 8
 """A reduction up to this long stays in one thread."""
-_LONGEST_CHAIN = 256
 _SQUARE = 16
 """Threads along each side of a transposition."""
 _LINE = 128
@@ -313,8 +313,8 @@ class _Spreader:
         reduced = {axis for op in self.outline.reductions for axis in op.axes.data}
         stored = {axis for axes in self.outline.effects.values() for axis in axes}
         for axis in self.inner:
-            long = self._left(axis) > _LONGEST_CHAIN or not self.outline.extents[axis].is_constant
+            long = self._left(axis) > LONGEST_RUN or not self.outline.extents[axis].is_constant
             if axis in self.folded:
                 draft.blocks[axis] = draft.tile(axis)
             elif long and axis in reduced and not (self.folded and axis in stored):
-                draft.blocks[axis] = _LONGEST_CHAIN * draft.tile(axis)
+                draft.blocks[axis] = LONGEST_RUN * draft.tile(axis)
