@@ -1,5 +1,7 @@
 """Every kind of load and store moves exactly the elements that it names, and touches nothing around them."""
 
+import os
+import random
 import re
 
 import numpy as np
@@ -64,7 +66,7 @@ def evaluate(text, rows, lanes):
 
 
 def program(case, dtype, rows, lanes):
-    offset, condition, distinct = CASES[case]
+    offset, condition, distinct = CASES.get(case, case)
     offset = offset.replace("ROWS", str(rows))
     (offsets,) = evaluate(offset, rows, lanes)
     active = np.all([np.ones_like(offsets), *evaluate(condition, rows, lanes)], axis=0)
@@ -103,6 +105,36 @@ def check(case, shape, target, **options):
 def test_access(case):
     for number, shape in enumerate(SHAPES):
         check(case, shape, "host" if shape[1] == 16 else RUNNABLE[(number + len(case)) % len(RUNNABLE)])
+
+
+def random_case(draw):
+    """Masks with parts that LLVM finds constant late, and vectors of up to four registers."""
+    lanes, stride = draw.choice([2, 4, 8, 16, 16, 32]), draw.choice([1, 1, 1, -1, 2, 2, 3, 4, 9])
+    parts = []
+    for _ in range(draw.randint(1, 3)):
+        moved = f"{draw.randint(1, 3)}*j + {draw.choice(['g', '(g mod 2)', 'g + i', 'g + n - 37'])}"
+        parts.append(f"{moved} {draw.choice(['<', '>='])} {draw.randint(1, draw.choice([4, 4 * lanes]))}")
+    for fixed in draw.sample(["j <", "j >=", "(j mod 4) <"], draw.choice([0, 1, 1, 1, 2])):
+        parts.append(f"{fixed} {draw.randint(1, 3 if 'mod' in fixed else 2 * lanes - 1)}")
+    dtype = draw.choice(["float32", "float32", "int32", "float64", "int16", "uint8"])
+    return (f"{stride}*j + 600*i + 2000*g", ", ".join(parts), True), (dtype, draw.randint(1, 3), lanes)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MASK_SEEDS", 8))))
+def test_random_masks(seed):
+    draw = random.Random(seed)
+    for _ in range(15):
+        case, shape = random_case(draw)
+        check(case, shape, draw.choice(["host", "host", *RUNNABLE]))
+    # Where LLVM objects to an AVX-512 mask, it aborts.
+    cpu.assembly(lower(program(case, *shape)[0], "x86-64-v4"), get_target("x86-64-v4"))
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
+def test_no_masked_access_is_wider_than_a_register(target):
+    text = cpu.llvm_ir(lower(program("tail", "float64", 2, 16)[0], target), get_target(target))
+    widths = re.findall(r"masked\.(?:load|store).*<(\d+) x i1>", text)
+    assert set(map(int, widths)) == {get_target(target).vector_bytes // 8}
 
 
 @pytest.mark.parametrize("case", ["contiguous", "tail", "masked broadcast", "transposed", "divided"])

@@ -77,6 +77,10 @@ def _text(name: str, text: str) -> Properties:
     return {name: StringAttr(text)}
 
 
+def _assembly(text: str, constraints: str) -> Properties:
+    return {"asm_string": StringAttr(text), "constraints": StringAttr(constraints)}
+
+
 class Builder(Function):
     def __init__(self, name: str, parameters: Sequence[Type], result: Type | None = None, *, target: Target):
         super().__init__(name, parameters, result)
@@ -183,12 +187,13 @@ class Builder(Function):
 
     def asm(self, text: str, constraints: str, results: Sequence[Type], *arguments: Value) -> list[Value]:
         """Inline assembly with side effects."""
-        properties = {
-            "asm_string": StringAttr(text),
-            "constraints": StringAttr(constraints),
-            "has_side_effects": UnitAttr(),
-        }
+        properties = {**_assembly(text, constraints), "has_side_effects": UnitAttr()}
         return self.several(llvm.InlineAsmOp, results, arguments, properties)
+
+    def pure_asm(self, text: str, constraints: str, result: Type, *arguments: Value) -> Value:
+        return self.pure(
+            llvm.InlineAsmOp, result, arguments, _assembly(text, constraints), (text, constraints)
+        )
 
     def call(self, callee: str | Value, results: Sequence[Type], *arguments: Value) -> list[Value]:
         """A call through a pointer, or by name; a name that the module does not define is declared."""

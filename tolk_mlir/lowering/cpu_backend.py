@@ -76,17 +76,12 @@ class CpuBackend(Backend):
             return self.b.load(type_, address, align)
         if not self.masks(type_.element):
             return cpu_masks.load(self.b, type_, address, mask)
-        shuffled = mask.ssa is not None and isinstance(mask.ssa.owner, llvm.ShuffleVectorOp)
-        if shuffled and not self._has_mask_registers(type_.element):
-            # Where LLVM finds out only after a shuffle that an AVX2 mask is all off, it may load the whole
-            # vector. It cannot know that no task has a negative number, so this hides the lanes from it.
-            mask = mask | (self._begin < 0)
-        return self.b.intrinsic_effect("llvm.masked.load", [type_], address, mask, self.b.const(type_, 0))[0]
+        return cpu_masks.load_by_instruction(self.b, type_, address, mask)
 
     def store(self, value: Value, address: Value, mask: Value | None, align: int, streaming: bool) -> None:
         if mask is not None:
             if self._has_mask_registers(value.type):
-                self.b.intrinsic_effect("llvm.masked.store", [], value, address, mask)
+                cpu_masks.store_by_instruction(self.b, value, address, mask)
             else:
                 cpu_masks.store(self.b, value, address, mask, slow_instruction=self.masks(value.type))
             return

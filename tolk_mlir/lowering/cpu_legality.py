@@ -10,9 +10,11 @@ import re
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute
 
 from tolk_mlir.lowering.backend import unsupported
 from tolk_mlir.lowering.printer import KERNEL
+from tolk_mlir.lowering.types import F64
 from tolk_mlir.targets.description import Target
 
 _EVERYWHERE = re.compile(
@@ -30,6 +32,15 @@ _BY_FEATURE = {
 }
 
 
+def _is_empty(op: llvm.InlineAsmOp, target: Target) -> bool:
+    """Whether it only keeps LLVM from moving accesses, or from knowing an AVX register's contents."""
+    types = [value.type for value in (*op.operands, *op.results)]
+    forms: list[tuple[str, list[Attribute]]] = [("~{memory}", [])]
+    if "avx2" in target.features:
+        forms += [("=x,0", [F64.vector(lanes).attribute] * 2) for lanes in (1, 2, 4)]
+    return not op.asm_string.data and (op.constraints.data, types) in forms
+
+
 def check_legal(module: ModuleOp, target: Target) -> None:
     """Raises `CauseAt(BACKEND_CODEGEN, Unsupported)`."""
     known = [
@@ -42,11 +53,7 @@ def check_legal(module: ModuleOp, target: Target) -> None:
             intrinsics.add(op.intrin.data)
         elif type(op) is llvm.FuncOp and not op.body.blocks and op.sym_name.data.startswith("llvm."):
             intrinsics.add(op.sym_name.data)
-        fence = type(op) is llvm.InlineAsmOp and (op.asm_string.data, op.constraints.data) == (
-            "",
-            "~{memory}",
-        )
-        assembly = type(op) is llvm.InlineAsmOp and not (fence and not op.operands and not op.results)
+        assembly = type(op) is llvm.InlineAsmOp and not _is_empty(op, target)
         if assembly or KERNEL in op.attributes or "llvm.passthrough" in op.attributes:
             raise unsupported(
                 "llvm", f"this {op.name} is for a GPU, and cannot be compiled for {target.name}"

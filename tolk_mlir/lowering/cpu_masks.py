@@ -1,17 +1,55 @@
-"""Masked accesses for CPUs that have no instruction for them, or only a slow one.
+"""Masked accesses of consecutive elements on a CPU.
 
-LLVM would expand each into a branch for every lane, which is slow to run and slower still to compile.
+Where there is no instruction, LLVM would expand each into a branch for every lane, which is slow to run and
+slower still to compile. Where there is one, we keep clear of two faults of LLVM 22:
+
+- It aborts if it splits an access that is wider than a register, and finds one part's mask all set.
+- An AVX2 mask counts by its sign bits, so LLVM may leave a lane that is off as 1. If it then finds the mask
+  constant, it takes that lane for set, and reads it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tolk_mlir.lowering import shuffles
 from tolk_mlir.lowering.builder import Builder, Value
 from tolk_mlir.lowering.constants import spread
-from tolk_mlir.lowering.types import I1, I64, Type, integer
+from tolk_mlir.lowering.types import F64, I1, I64, Type, integer
 
 _MOST_BITS = 64
+
+
+def _by_register(
+    b: Builder, type_: Type, address: Value, mask: Value
+) -> Iterator[tuple[range, Value, Value]]:
+    """The lanes, address and mask of each register's worth."""
+    width = min(type_.lanes, 8 * b.target.vector_bytes // type_.bits)
+    for first in range(0, type_.lanes, width):
+        lanes = range(first, first + width)
+        yield lanes, b.offset(address, first, type_.element), b.shuffle(mask, None, lanes)
+
+
+def load_by_instruction(b: Builder, type_: Type, address: Value, mask: Value) -> Value:
+    parts = []
+    for lanes, start, flags in _by_register(b, type_, address, mask):
+        part = type_.vector(len(lanes))
+        if flags.constant is None and "avx512vl" not in b.target.features:
+            flags = _hidden(b, b.convert("sext", flags, integer(part.bits))) < 0
+        parts += b.intrinsic_effect("llvm.masked.load", [part], start, flags, b.const(part, 0))
+    return shuffles.concatenate(b, parts)
+
+
+def _hidden(b: Builder, vector: Value) -> Value:
+    """The same value, of which LLVM knows nothing."""
+    size = vector.type.lanes * vector.type.bits
+    held = b.bitcast(vector, F64.vector(size // 64))
+    return b.bitcast(b.pure_asm("", "=x,0", held.type, held), vector.type)
+
+
+def store_by_instruction(b: Builder, value: Value, address: Value, mask: Value) -> None:
+    for lanes, start, flags in _by_register(b, value.type, address, mask):
+        b.intrinsic_effect("llvm.masked.store", [], b.shuffle(value, None, lanes), start, flags)
 
 
 def load(b: Builder, type_: Type, address: Value, mask: Value) -> Value:
@@ -43,10 +81,11 @@ def store(b: Builder, value: Value, address: Value, mask: Value, *, slow_instruc
 
     def some() -> list[Value]:
         if slow_instruction:
-            return b.intrinsic_effect("llvm.masked.store", [], value, address, mask)
-        staging = b.alloca(value.type)
-        b.store(value, staging)
-        _copy_lanes(b, mask, element, staging, address)
+            store_by_instruction(b, value, address, mask)
+        else:
+            staging = b.alloca(value.type)
+            b.store(value, staging)
+            _copy_lanes(b, mask, element, staging, address)
         return []
 
     def every() -> list[Value]:
