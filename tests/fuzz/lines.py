@@ -96,6 +96,8 @@ class Lines(Generator):
 
     def make_pad(self, name, x):
         widths = [tuple(self.choose([0, 0, 1, 2]) for _ in "ab") for _ in x.shape]
+        if widths and self.chance(0.25):
+            widths[-1] = self.choose([(0, 13), (9, 0), (20, 11)])
         modes = (
             ["'constant'"] * 3
             + [f"constant_values={self.literal(x)}"] * 2

@@ -14,6 +14,7 @@ from tolk_mlir.search.moves import neighbours
 
 REGISTERS = ["", "register 2", "register 3", "register 4"]
 VECTORS = ["vector 2", "vector 4", "vector 8", "vector 16", "register 2 vector 4", "register 3 vector 8"]
+VECTORS += ["vector 32", "register 2 vector 16"]
 
 
 def _action(outline, schedule, chooser):
