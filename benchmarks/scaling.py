@@ -78,7 +78,7 @@ def main():
     with tk.settings.context(CACHELEVEL=0):
         for layers in (20, 200):
             seconds, peak = compile_cost(layers)
-            print(f"{layers} layers compile in {seconds:.2f} s and {peak / 2**20:.0f} MiB")
+            print(f"{layers} layers compile in {seconds:.2f} s and {peak / 2**20:.2f} MiB")
 
 
 if __name__ == "__main__":

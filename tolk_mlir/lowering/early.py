@@ -25,8 +25,8 @@ from tolk_mlir.support.forks import hold_during_fork
 from tolk_mlir.targets.description import Target
 
 R = TypeVar("R")
-Offered = tuple[str, Callable[[], R] | None]
-"""A function's text, and what waits for its code, unless LLVM has yet to begin on that."""
+Offered = str | Callable[[], R]
+"""A function's text, or if LLVM has begun on that, what waits for its code."""
 
 _SWITCH_SECONDS = 5e-5
 """A kernel takes some 20 calls of LLVM, and after each the thread waits this long for Python's lock."""
@@ -115,7 +115,7 @@ def take(function: Operation) -> Offered[bytes] | None:
     if not (session := _SESSIONS.get(function.parent_op())) or function not in session.offered:
         return None
     text, outcome = session.offered[function]
-    return text, None if session.waiting.pop(function, False) else partial(_code, outcome)
+    return text if session.waiting.pop(function, False) else partial(_code, outcome)
 
 
 def _code(outcome: SimpleQueue[bytes | Exception]) -> bytes:

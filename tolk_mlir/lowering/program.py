@@ -91,11 +91,11 @@ def compile_kernels(
             module, {name: kernel_text(op, symbols) for name, op in kernels.items()}, compile_text
         )
     # From the last, so that the thread which has begun on them stays busy with the first.
-    work = {name: take(op) or (kernel_text(op, symbols), None) for name, op in reversed(kernels.items())}
-    texts = {name: text for name, (text, begun) in work.items() if begun is None}
-    processes = min(settings.PARALLEL.value, sum(map(len, texts.values())) // TEXT_PER_PROCESS)
-    codes = dict(zip(texts, map_in_processes(compile_text, list(texts.values()), processes), strict=True))
-    return {name: begun() if (begun := work[name][1]) else codes[name] for name in kernels}
+    work = {name: take(op) or kernel_text(op, symbols) for name, op in reversed(kernels.items())}
+    texts = [each for each in work.values() if isinstance(each, str)]
+    processes = min(settings.PARALLEL.value, sum(map(len, texts)) // TEXT_PER_PROCESS)
+    codes = dict(zip(texts, map_in_processes(compile_text, texts, processes), strict=True))
+    return {name: codes[each] if isinstance(each := work[name], str) else each() for name in kernels}
 
 
 def assemble(module: ModuleOp, target: Target, compile_text: Callable[[str], bytes]) -> Program:

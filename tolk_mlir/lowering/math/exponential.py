@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from tolk_mlir.lowering.builder import Value
 from tolk_mlir.lowering.math.coefficients import LN2, POLYNOMIALS
@@ -47,13 +48,15 @@ def expm1_near_zero(f: Floats, r: Value) -> Value:
     return f.fma(r * r, f.polynomial("expm1", r), r)
 
 
-def _scaled_exp(f: Floats, r: Value, n: Value, bits: Value) -> Value:
-    """`exp(r) * 2**n`. `n` and `bits` are from `nearest`, biased by `f.bias + f.digits`.
+def _power(f: Floats, x: Value, factor: float, rest: Callable[[Value, Value], Value]) -> Value:
+    """`2**(factor * x)`, as `exp(r) * 2**n` for a whole `n`. `rest(x, n)` gives that `r`.
 
     The polynomial is scaled down and the power of two up, so that one product rounds a subnormal result, and
     is an exact 0 at the lower bound. The few powers that this leaves too large for a float take a branch.
     """
-    small = f.horner(r, [each * 2.0**-f.digits for each in (1.0, *POLYNOMIALS["exp", f.grade])])
+    x = f.at_least(x, (-f.bias - f.digits) / factor)
+    n, bits = f.nearest(x, factor, f.bias + f.digits)
+    small = f.horner(rest(x, n), [each * 2.0**-f.digits for each in (1.0, *POLYNOMIALS["exp", f.grade])])
 
     def huge() -> list[Value]:
         raised = small * 2.0 ** (f.digits + 2) * f.power_of_two(bits - f.digits - 2)
@@ -68,9 +71,7 @@ def exp(f: Floats, x: Value) -> Value:
         return _exp_by_unit(f, x)
     if f.avx512 and f.single:
         return _exp_by_table(f, x)
-    x = f.at_least(x, (-f.bias - f.digits) / LOG2_E)
-    n, bits = f.nearest(x, LOG2_E, f.bias + f.digits)
-    return _scaled_exp(f, f.subtract_multiple(x, n, ln2_parts(f)), n, bits)
+    return _power(f, x, LOG2_E, lambda x, n: f.subtract_multiple(x, n, ln2_parts(f)))
 
 
 def _exp_by_table(f: Floats, x: Value) -> Value:
@@ -97,9 +98,7 @@ def _exp_by_unit(f: Floats, x: Value) -> Value:
 def exp2(f: Floats, x: Value) -> Value:
     if f.has_units:
         return f.unit("ex2.approx", x)
-    x = f.at_least(x, -f.bias - f.digits)
-    n, bits = f.nearest(x, bias=f.bias + f.digits)
-    return _scaled_exp(f, (x - n) * float(LN2), n, bits)
+    return _power(f, x, 1, lambda x, n: (x - n) * float(LN2))
 
 
 def _quarter_exp(f: Floats, x: Value) -> tuple[Value, Value]:

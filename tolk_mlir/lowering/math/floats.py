@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache
 
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.lowering import arithmetic, shuffles
@@ -82,8 +82,10 @@ class Floats:
         b = self.b
         if self.single and not self.threaded:
             # Several registers are cheaper to merge before the comparison than after it.
-            greater = partial(arithmetic.apply, b, "max", DType.I32)
-            bits = shuffles.across_lanes(b, bits, lambda *pair: greater(pair), b.target.vector_bytes // 4)
+            lanes = b.target.vector_bytes // 4
+            bits = shuffles.across_lanes(
+                b, bits, lambda *two: arithmetic.apply(b, "max", DType.I32, two), lanes
+            )
         return b.any(bits > b.bitcast(b.const(self.type.vector(bits.type.lanes), bound), bits.type))
 
     def flip(self, x: Value, bits: Value) -> Value:

@@ -28,6 +28,8 @@ TURN = 4
 """How much dearer an instruction is that turns a result in registers: its rows are short, and far apart."""
 NARROWEST_PANEL = 64
 """In columns. The rows are read again for each panel."""
+LINE_WAIT, WINDOW_WAIT, ROWS_WAIT = 1.15, 1.5, 2
+"""A step's relative time if it needs a new cache line; one for each row now and then; one for each row."""
 
 
 class RegisterTile(NamedTuple):
@@ -102,8 +104,8 @@ def _waiting(draft: CpuDraft, op: kernel.ContractOp, broadcast: SSAValue, row: s
     leaps = {axis: abs(load.stride(axis) or 0) * load.dtype.itemsize >= CACHE_LINE for axis in load.axes}
     # A window leaps every few steps, which rows that lie side by side pay for only once.
     if any(load.stride(axis) is None for axis in op.axes.data):
-        return 1.5 if leaps[row] else 1
-    return 1 if not all(leaps.get(axis) for axis in op.axes.data) else 2 if leaps[row] else 1.15
+        return WINDOW_WAIT if leaps[row] else 1
+    return 1 if not all(leaps.get(axis) for axis in op.axes.data) else ROWS_WAIT if leaps[row] else LINE_WAIT
 
 
 def _most_rows(draft: CpuDraft, broadcast: SSAValue, row: str) -> int:

@@ -30,6 +30,10 @@ REUSES = 32
 MANY_ROWS = 32
 ROWS_TOGETHER = 4
 MUCH_WORK = 1 << 24
+TINY_BODY, SHORT_BODY, LONG_BODY, HUGE_BODY = 8, 32, 128, 1024
+"""Instructions for one vector."""
+WHOLE_ROW = 8
+"""The most vectors in a row that is taken as one tile."""
 
 
 def plan_streams(draft: CpuDraft) -> None:
@@ -54,13 +58,16 @@ def _tile(draft: CpuDraft, axis: str, lanes: int, vectors: list[str]) -> None:
     if not across or not across.keys().isdisjoint(vectors):
         body, chain = _work_along(outline, axis)
         # Independent vectors hide latency, but each copy of a long body costs compile time.
-        affordable = body <= (1024 if estimate(outline.operations) >= MUCH_WORK else 64)
-        most = 4 if body <= 32 or (affordable and 2 * chain >= body) else 2 if body <= 128 else 1
+        affordable = body <= (HUGE_BODY if estimate(outline.operations) >= MUCH_WORK else 2 * SHORT_BODY)
+        waits = affordable and 2 * chain >= body
+        most = 4 if body <= SHORT_BODY or waits else 2 if body <= LONG_BODY else 1
         kept = any(axis in op.named.axes for op in outline.reductions)
         # In a row that is one tile, each vector of a concatenation computes only its own piece.
         joins = any(isinstance(op, kernel.TestOp) and op.named.axes == {axis} for op in outline.ops)
-        whole = (body <= 8 if kept else joins and body <= 32) and draft.size(axis) <= 8 * lanes
-        draft.tiles[axis] = draft.vectors(axis, lanes, 8 if whole else most)
+        whole = (body <= TINY_BODY if kept else joins and body <= SHORT_BODY) and draft.size(
+            axis
+        ) <= WHOLE_ROW * lanes
+        draft.tiles[axis] = draft.vectors(axis, lanes, WHOLE_ROW if whole else most)
         return
     # A transposing tile writes whole cache lines, and moves along the axis that it reads densely.
     (other,), count = across, draft.vectors_in_line
@@ -169,8 +176,8 @@ def _block_reduction(draft: CpuDraft, op: Reduction, vectors: list[str]) -> None
         share = -(-outline.size(outline.independent) // draft.target.cores)
         draft.blocks[column] = draft.even_block(column, min(width, max(share, 256)))
     elif op.named.dtype.is_float and isinstance(op, kernel.ContractOp):
-        # The tiler takes only plain sums in runs.
-        # The block goes on the outermost axis that has to be cut for the rest to be short enough.
+        # The tiler cuts only a plain sum into runs. A contraction gets a block, on the outermost axis that
+        # has to be cut for the rest to be short enough.
         steps = 1
         for axis in reversed(axes):
             tiles = -(-draft.size(axis) // draft.tile(axis))
