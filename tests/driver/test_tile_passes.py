@@ -75,3 +75,9 @@ def test_an_unproved_access_is_refused_even_on_a_warm_cache():
     tk.compile(text)
     with settings.context(CHECK_OOB=True), pytest.raises(InvalidProgram, match="may be out of bounds"):
         tk.compile(text)
+
+
+def test_the_runs_of_a_symbolic_sum_are_proved_in_bounds():
+    total = tk.jit(lambda x: x[:, 1:].sum(), dynamic={"x": {0: "n", 1: "m"}})
+    with settings.context(CHECK_OOB=True, BEAM_STRICT_MODE=True):
+        assert total(np.ones((9, 91), np.float32)) == 810

@@ -57,6 +57,9 @@ def _consequences(fact: Index) -> Iterator[Index]:
                 if len(possible) == 1:
                     yield from _consequences(possible[0])
                     return
+            if atom.kind == "mod" and scale > 0 and all(map(Ranges().nonnegative, atom.args)):
+                yield from _consequences(rest + atom.args[0] * scale)
+                return
             if atom.kind == "floordiv" and atom.args[1].is_constant:
                 divisor = atom.args[1].offset
                 yield from _consequences(

@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tolk_mlir.algebra.index import ZERO, Index, ceil_div, minimum
 from tolk_mlir.passes.schedule.record import LONGEST_RUN
@@ -51,18 +52,23 @@ class Runs:
         self, writer: Writer, outer: Scope, name: str, bounds: tuple[Index, Index], state: State, trip: Trip
     ) -> State:
         """As `Writer.loop`."""
-        if not self.lengths:
-            return writer.loop(outer, name, bounds, state, trip)
         first, count = bounds[0], writer.ranges.simplify(bounds[1] - bounds[0])
-        length, inner = self.lengths[0], Runs(self.subtotal, self.lengths[1:])
+        lengths = [length for length in self.lengths if not writer.ranges.nonnegative(length - count)]
+        if not lengths:
+            return writer.loop(outer, name, bounds, state, trip)
 
-        def run(number: Index, scope: Scope, state: State) -> State:
-            def step(within: Index, scope: Scope, state: State) -> State:
-                return trip(first + number * length + within, scope, state)
+        def level(depth: int, done: Index, scope: Scope, state: State) -> State:
+            """The loop within a run that starts after `done` trips."""
+            left = minimum(count - done, lengths[depth - 1]) if depth else count
+            if depth == len(lengths):
+                return writer.loop(
+                    scope, name, (ZERO, left), state, lambda n, *at: trip(first + done + n, *at)
+                )
 
-            steps = ZERO, minimum(count - number * length, length)
-            return self.subtotal(
-                scope, state, lambda zero: inner.loop(writer, scope, name, steps, zero, step)
-            )
+            def run(number: Index, scope: Scope, state: State) -> State:
+                inner = partial(level, depth + 1, done + number * lengths[depth], scope)
+                return self.subtotal(scope, state, inner)
 
-        return writer.loop(outer, f"{name}_run", (ZERO, ceil_div(count, length)), state, run)
+            return writer.loop(scope, f"{name}_run", (ZERO, ceil_div(left, lengths[depth])), state, run)
+
+        return level(0, ZERO, outer, state)
