@@ -237,6 +237,13 @@ def test_a_stored_array_keeps_its_identity(jit):
 
 
 @story
+def test_a_view_may_take_the_place_of_its_array(jit):
+    state = Plain(rest=X)
+    function = jit(lambda: (state.rest[0], setattr(state, "rest", state.rest[1:])))
+    yield function(), function()
+
+
+@story
 def test_a_jitted_helper_that_assigns_to_its_closure(jit):
     total = np.zeros(3)
 
@@ -331,6 +338,7 @@ def keep_a_view(x, state):
         (lambda x: x.view(">f8"), [X], "byte order"),
         (Exact(), [X], "isinstance"),
         (keep_a_view, [X.copy(), Plain()], "copy"),
+        (lambda state: setattr(state, "flipped", state.weight[::-1]), [Plain(weight=X)], "copy"),
     ],
 )
 def test_what_a_trace_cannot_follow_is_refused(function, arguments, words):

@@ -206,7 +206,9 @@ class Capture:
         """Whether the function may use attributes that it does not mention."""
         if is_record(holder) or isinstance(holder, Container):
             return True
-        return not self._attributes.isdisjoint(_ANY_NAME) and not is_foreign(holder)
+        # A logger leads to every other in the process.
+        is_closed = is_foreign(holder) or type(holder).__module__ == "logging"
+        return not (is_closed or self._attributes.isdisjoint(_ANY_NAME))
 
     def _edges(self, node: Node) -> Iterator[Edge]:
         item, variable = node.item, node.variable

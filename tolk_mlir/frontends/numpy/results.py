@@ -51,9 +51,9 @@ def _may_change(item: Any) -> bool:
 
 
 class Results:
-    def __init__(self, trace: Trace, capture: Capture, written: Iterable[Tracer], has_arrays: bool) -> None:
-        """`written` has the owners of the arguments that the function wrote to."""
-        self._trace, self._written, self._has_arrays = trace, set(map(id, written)), has_arrays
+    def __init__(self, trace: Trace, capture: Capture, lasting: Iterable[Tracer], has_arrays: bool) -> None:
+        """`lasting` has the arrays that may change after a view of them is stored, which is a copy."""
+        self._trace, self._lasting, self._has_arrays = trace, set(map(id, lasting)), has_arrays
         self.values: list[SSAValue] = []
         """What the program must return."""
         self._known = {
@@ -89,10 +89,8 @@ class Results:
             if getattr(item, "is_scalar", False):
                 return f"{recipe.constant(scalar_of)}({text})"
             if is_stored:
-                if type(item) is Tracer and id(item.chain()[0]) in self._written:
-                    refuse(
-                        "view", "a view of an array that the function writes cannot be kept: keep a .copy()"
-                    )
+                if type(item) is Tracer and id(item.chain()[0]) in self._lasting:
+                    refuse("view", "a view of an array that may change cannot be stored: store a .copy()")
                 self._known[id(item)] = text
             return text
         if isinstance(item, np.ndarray):

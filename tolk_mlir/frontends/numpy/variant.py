@@ -14,9 +14,9 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.frontends.numpy.arrays import Arrays, Group
+from tolk_mlir.frontends.numpy.arrays import Arrays, Group, Source
 from tolk_mlir.frontends.numpy.capture import Capture, Node
-from tolk_mlir.frontends.numpy.changes import Snapshot
+from tolk_mlir.frontends.numpy.changes import Change, Snapshot
 from tolk_mlir.frontends.numpy.numbers import Number
 from tolk_mlir.frontends.numpy.objects import (
     ATOMS,
@@ -25,7 +25,7 @@ from tolk_mlir.frontends.numpy.objects import (
 from tolk_mlir.frontends.numpy.recipe import MISS, Recipe, same
 from tolk_mlir.frontends.numpy.results import Results
 from tolk_mlir.frontends.numpy.trace import NeedsContents
-from tolk_mlir.frontends.numpy.tracer import NumPyTrace
+from tolk_mlir.frontends.numpy.tracer import NumPyTrace, Tracer
 from tolk_mlir.ops.graph import refuse
 from tolk_mlir.outcome import TolkError
 from tolk_mlir.support import remarks
@@ -119,8 +119,9 @@ class _Tracing:
                     )
             if trace.layouts_matter:
                 arrays.check_layouts()
-            results = Results(trace, capture, (source.owner for source in written), bool(arrays.nodes))
-            body = [*map(results.store, snapshot.to_repeat()), f"return {results.python(result)}"]
+            changes = list(snapshot.to_repeat())
+            results = Results(trace, capture, _lasting(arrays, written, changes), bool(arrays.nodes))
+            body = [*map(results.store, changes), f"return {results.python(result)}"]
             module = trace.finish(results.values, {s.argument.ssa: s.owner.value.ssa for s in written})
             undoing.pop_all()
         inputs = "".join(f"{python}, " for python in trace.inputs.values())
@@ -219,6 +220,13 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         if isinstance(error.__cause__, TolkError):
             raise error.__cause__ from None
         raise
+
+
+def _lasting(arrays: Arrays, written: Sequence[Source], changes: Sequence[Change]) -> list[Tracer]:
+    """The arrays that the function writes, and those that it captures and leaves in their place."""
+    dropped = {id(change.before.chain()[0]) for change in changes if type(change.before) is Tracer}
+    held = [source.owner for source in arrays.sources if source.argument.ssa in arrays.trace.captured]
+    return [source.owner for source in written] + [owner for owner in held if id(owner) not in dropped]
 
 
 def _firsts(*items: Any) -> list[int]:
