@@ -4,6 +4,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch_support import agree, check, check_gradients, compiled
 
 from tolk_mlir.frontends.torch import record
@@ -71,6 +72,30 @@ def test_writes_to_inputs_that_overlap():
     torch.testing.assert_close(ours, theirs)
 
 
+def test_inputs_may_come_to_overlap_or_overlap_otherwise():
+    def function(a, b):
+        a.add_(1)
+        return a + b
+
+    fast = compiled(function)
+    for other in (lambda x: x[3:].clone(), lambda x: x[3:], lambda x: x[1:7], lambda x: x[1:7].clone()):
+        agree(
+            lambda x, other=other: fast(x[:6], other(x)),
+            lambda x, other=other: function(x[:6], other(x)),
+            torch.randn(9),
+        )
+
+
+def test_as_strided_follows_the_offset_of_each_call():
+    fast, x = compiled(lambda x: x.as_strided((2,), (1,), 2) + 1), torch.arange(9.0)
+    assert [fast(x[start : start + 6]).tolist() for start in (0, 1)] == [[3, 4]] * 2
+
+
+def test_a_write_to_a_negated_view_is_not_lost():
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="negated"):
+        compiled(lambda x: x.add_(1))(torch.ones(3, dtype=torch.cfloat).conj().imag)
+
+
 def test_one_program_serves_every_size():
     def function(x, y):
         both = torch.cat([x, y[:, 1:]], 1)
@@ -108,6 +133,16 @@ def test_item_and_control_flow():
     fast = compiled(function)
     for sign in (1, -1):
         assert len(agree(fast, function, sign * torch.rand(5), torch.tensor(3 + sign))) == 3
+
+
+@pytest.mark.parametrize("values", [(True, False), (2.0, -0.0, torch.nan, torch.inf)])
+def test_the_item_of_a_bool_or_an_odd_float(values):
+    def function(x, number):
+        return 1 / (x * number.item()), x * (number.item() > 0.5 if number.is_floating_point() else 1)
+
+    fast = compiled(function)
+    for value in values:
+        agree(fast, function, torch.ones(2), torch.tensor(value))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.int16, torch.uint8])
@@ -186,9 +221,10 @@ def test_random_numbers_follow_the_seed():
     assert dropped.unique().tolist() == pytest.approx([0, 4 / 3]) and abs(dropped.mean() - 1) < 0.01
 
 
-def test_dropout_has_the_same_mask_in_its_gradient():
+@pytest.mark.parametrize("drop", [F.dropout, lambda x: checkpoint(F.dropout, x, use_reentrant=False)])
+def test_dropout_has_the_same_mask_in_its_gradient(drop):
     x = torch.ones(1000, requires_grad=True)
-    y = compiled(lambda x: F.dropout(x, 0.5))(x)
+    y = compiled(lambda x: drop(x))(x)
     y.sum().backward()
     assert torch.equal(x.grad, y)
 
@@ -220,6 +256,21 @@ def test_weights_are_never_stale(freeze):
         change()
         for each in (model, other):
             torch.testing.assert_close(fast(each, x), each(x))
+
+
+@torch.no_grad()
+def test_freezing_sees_the_writes_that_pytorch_does_not_count():
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32)).eval(), torch.randn(16, 32)
+    fast, weight = compiled(model, freeze=True), model[0].weight
+    weight.grad = torch.ones_like(weight)
+    for change in (
+        lambda: None,
+        lambda: weight.data.mul_(2),
+        lambda: (model.train()(x), model.eval()),
+        torch.optim.Adam([weight], fused=True).step,
+    ):
+        change()
+        torch.testing.assert_close(fast(x), model(x))
 
 
 @torch.no_grad()

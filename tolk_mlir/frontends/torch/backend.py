@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -15,9 +16,11 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointPolicy
 
 from tolk_mlir.algebra.formats import FORMATS
 from tolk_mlir.frontends.torch.decompositions import decompositions
+from tolk_mlir.frontends.torch.guards import guard_storage
 from tolk_mlir.frontends.torch.partition import Partition
 from tolk_mlir.frontends.torch.segment import Options
 from tolk_mlir.outcome import CauseAt, InvalidInput, Phase, public_errors
@@ -41,6 +44,17 @@ def _drops_attention(node: Node) -> bool:
         return bool(node.kwargs.get("training", True))
     attends = node.target is torch.nn.functional.scaled_dot_product_attention
     return attends and bool(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"))
+
+
+def _split_joint(joint: GraphModule, *arguments: Any, **options: Any) -> Any:
+    """What is random is saved even under `checkpoint`, as a program cannot set the generator back."""
+    for node in joint.graph.nodes:
+        source = node.args[0] if node.target is operator.getitem else node
+        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(
+            source.target, "tags", ()
+        ):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return min_cut_rematerialization_partition(joint, *arguments, **options)
 
 
 @public_errors()
@@ -67,12 +81,13 @@ def _trace(options: Options, module: GraphModule, examples: Sequence[Any]) -> Ca
         aot_module_simplified(
             module,
             examples,
-            partition_fn=min_cut_rematerialization_partition,
+            partition_fn=_split_joint,
             decompositions=decompositions(),
             keep_inference_input_mutations=True,
             **compilers,
         )
     )
+    guard_storage(module, examples)
     return compiled
 
 

@@ -19,7 +19,7 @@ from tolk_mlir.driver.devices import gpu_index
 from tolk_mlir.frontends.torch import nodes, stored
 from tolk_mlir.frontends.torch.segment import Build, Fold, Segment
 from tolk_mlir.frontends.torch.sizes import Numbers
-from tolk_mlir.frontends.torch.tensors import Layout, borrowed, to_tensor
+from tolk_mlir.frontends.torch.tensors import Layout, borrowed, to_numpy, to_tensor
 from tolk_mlir.outcome import public_errors
 from tolk_mlir.support.forks import compiling
 
@@ -151,25 +151,45 @@ class _Borrower:
         return array
 
 
+class _Made(NamedTuple):
+    arrays: Sequence[Any]
+    state: list[Any]
+    samples: list[Any]
+    """Views of a few elements of each weight."""
+    seen: list[bytes]
+    watchers: list[Any]
+
+
+def _sample(weight: torch.Tensor) -> Any:
+    return borrowed(to_numpy(weight.detach()))[(*(slice(None, None, n // 3 + 1) for n in weight.shape), ...)]
+
+
 class _Folded:
-    """What depends on the weights alone, for each module that shares the graph. It dies with them."""
+    """What depends on the weights alone, for each module that shares the graph. It dies with them.
+
+    PyTorch does not count every write: not those through `.data`, by a fused optimizer, or to a batch norm's
+    statistics. They change nearly every element, so a few are compared too.
+    """
 
     def __init__(self, fold: Fold) -> None:
         self._sources, self._programs = fold
-        self._made: dict[tuple[int, ...], tuple[list[Any], Sequence[Any], list[Any]]] = {}
+        self._made: dict[tuple[int, ...], _Made] = {}
 
     def arrays(self, tensors: Tensors) -> Sequence[Any]:
         weights = [tensors[node] for node in self._sources]
         key = tuple(map(id, weights))
         state = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
         made = self._made.get(key)
-        if made is None or made[0] != state:
+        if made is None or made.state != state or made.seen != [each.tobytes() for each in made.samples]:
             given = list(map(Layout.pack, self._sources.values(), weights))
             arrays = [
                 array
                 for program, places in self._programs
                 for array in program.run(*(given[n] for n in places))
             ]
-            watchers = [weakref.ref(weight, lambda _: self._made.pop(key, None)) for weight in weights]
-            made = self._made[key] = state, arrays, watchers
-        return made[1]
+            samples = [_sample(weight) for weight in weights if weight.is_cpu and not weight.is_neg()]
+            # A new storage may get the address of the old one.
+            owners = [*weights, *(weight.untyped_storage() for weight in weights)]
+            watchers = [weakref.ref(owner, lambda _: self._made.pop(key, None)) for owner in owners]
+            made = self._made[key] = _Made(arrays, state, samples, [s.tobytes() for s in samples], watchers)
+        return made.arrays

@@ -97,6 +97,8 @@ def objection(node: Node) -> CauseAt | None:
     """Why the op cannot be compiled, as far as its name and types tell."""
     if not is_lowered(node.target) and not is_update(node):
         return refusal(node, "is not supported")
+    if is_update(node) and example_of(first_operand(node)).is_neg():
+        return refusal(node, "is not supported here: it writes to a negated view")
     if has_new_size(node):
         return refusal(node, "is not supported here: its shape depends on the data")
     for tensor in (tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each)):

@@ -7,13 +7,16 @@ imported.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from functools import reduce
+from functools import lru_cache, reduce
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
 from torch.utils._sympy import functions
+from torch.utils._sympy.printers import PythonPrinter
 
 from tolk_mlir.algebra.index import ZERO, Index, maximum, minimum, product
 
@@ -29,14 +32,23 @@ def expression_of(number: Any) -> Any:
     return number.node.expr if isinstance(number, SYMBOLIC) else number
 
 
+@lru_cache(1024)
+def _python(expression: sympy.Basic) -> CodeType:
+    return compile(PythonPrinter().doprint(expression), "<size>", "eval")
+
+
 def evaluate(expression: Any, numbers: Numbers) -> Any:
     if not isinstance(expression, sympy.Basic):
         return expression
     if expression in numbers:
         return numbers[expression]
-    value = expression.xreplace(
-        {symbol: sympy.sympify(numbers[symbol]) for symbol in expression.free_symbols}
-    )
+    values = {symbol: numbers[symbol] for symbol in expression.free_symbols}
+    if float in map(type, values.values()):
+        # SymPy has no -0.0, and refuses to compare NaN.
+        names = {"math": math, "torch": torch} | {symbol.name: value for symbol, value in values.items()}
+        return eval(_python(expression), names)
+    # The `item()` of a bool is a symbol that is 0 or 1.
+    value = expression.xreplace({symbol: sympy.Integer(int(value)) for symbol, value in values.items()})
     return bool(value) if value.is_Boolean else int(value) if expression.is_integer else float(value)
 
 

@@ -49,7 +49,7 @@ class Layout(NamedTuple):
             tensor = (tensor if tensor.stride() == self.strides else self._restrided(tensor)).as_strided(
                 (self.span,), (1,)
             )
-        return tensor if tensor.is_cuda else to_numpy(tensor)
+        return tensor.resolve_neg() if tensor.is_cuda else to_numpy(tensor)
 
     def _restrided(self, tensor: torch.Tensor) -> torch.Tensor:
         distinct = tensor[tuple(slice(None if stride else 1) for stride in self.strides)]
