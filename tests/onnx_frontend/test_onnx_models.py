@@ -132,6 +132,26 @@ def test_old_opsets(opset):
     agrees(model(f"g (float[n, 2, 5, 6] x) => (float[] y) {{ {OLD[opset]} }}", opset), [normal(2, 2, 5, 6)])
 
 
+@pytest.mark.parametrize("length", [14, "n"])
+def test_the_nearest_element_is_not_lost_to_rounding(length):
+    """`9 / (18 / 14)` is just under 7 in float64."""
+    text = f"""g (float[{length}] x) => (float[18] y) <int64[1] size = {{18}}> {{
+      y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, "", "", size) }}"""
+    agrees(model(text), [normal(14)])
+
+
+def test_nodes_may_be_out_of_order():
+    text = """g (float[n] x, bool c) => (float[] y) {
+      y = If(c) <then_branch = t () => (float[] p) { p = Neg(b) },
+                 else_branch = e () => (float[] q) { q = Abs(a) }>
+      b = Add(a, a)  a = Exp(x) }"""
+    agrees(model(text), [normal(3), np.array(True)], [normal(3), np.array(False)])
+    with pytest.raises(InvalidProgram, match="used before"):
+        tolk_mlir.onnx.run_model(
+            model("g (float[3] x) => (float[3] y) { y = Add(x, a)  a = Neg(y) }"), normal(3)
+        )
+
+
 def test_the_broadcasting_of_the_first_opsets():
     message = model(
         "g (float[2, 3, 4] x, float[3] z) => (float[] y) { y = Add<broadcast = 1, axis = 1>(x, z) }", 6

@@ -22,7 +22,7 @@ from xdsl.dialects.builtin import ModuleOp
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import Index
 from tolk_mlir.onnx import functions, schemas
-from tolk_mlir.onnx.model import ELEMENT_TYPES, Array, Model, domain_of, malformed, versions
+from tolk_mlir.onnx.model import ELEMENT_TYPES, Array, Model, domain_of, in_order, malformed, versions
 from tolk_mlir.onnx.operators.packed import FOUR_BITS, four_bit_values
 from tolk_mlir.onnx.operators.registry import (
     CONVERTERS,
@@ -142,7 +142,7 @@ class _Importer(Importing):
         if scope.depth > DEEPEST_NESTING:
             refuse("nesting", f"functions and subgraphs nest more than {DEEPEST_NESTING} deep")
         outer = self.prefix, self.node
-        for number, node in enumerate(nodes, 1):
+        for number, node in in_order(nodes, scope.values):
             self.count += 1
             if self.count > MOST_NODES:
                 refuse("size", f"with functions and loops written out, there are over {MOST_NODES} nodes")

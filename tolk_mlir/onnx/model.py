@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,7 +16,15 @@ import numpy as np
 import numpy.typing as npt
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, OperatorSetIdProto, SparseTensorProto, TensorProto, numpy_helper
+from onnx import (
+    AttributeProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    SparseTensorProto,
+    TensorProto,
+    numpy_helper,
+)
 
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.outcome import InvalidInput, Phase, raise_cause
@@ -39,6 +47,35 @@ def versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
 
 def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
+
+
+def _names_read(node: NodeProto) -> Iterator[str]:
+    """With what its subgraphs read from outside them."""
+    yield from node.input
+    for graph in (attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH):
+        own = {item.name for item in graph.input} | {item.name for item in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [item.name for item in graph.output] + [n for inner in graph.node for n in _names_read(inner)]
+        yield from (name for name in read if name not in own)
+
+
+def in_order(nodes: Sequence[NodeProto], defined: Container[str]) -> Iterator[tuple[int, NodeProto]]:
+    """The nodes, numbered from 1, each after those that it reads. `defined` must grow as they are used.
+
+    The standard asks for this order, but onnxruntime does not, and its float16 converter breaks it.
+    """
+    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    seen: set[int] = set()
+    waiting = [(number, False) for number in reversed(range(len(nodes)))]
+    while waiting:
+        number, is_ready = waiting.pop()
+        if is_ready:
+            yield number + 1, nodes[number]
+        elif number not in seen:
+            seen.add(number)
+            waiting.append((number, True))
+            needed = (name for name in _names_read(nodes[number]) if name in makers and name not in defined)
+            waiting += ((makers[name], False) for name in needed)
 
 
 class Model:

@@ -54,23 +54,24 @@ def _like(result: Value, x: Value) -> Value:
 
 
 def _positions(
-    transform: str, extent: Index, length: Index, scale: float | None, region: Sequence[float]
+    transform: str, extent: Index, length: Index, scale: Fraction | None, region: Sequence[float]
 ) -> Value:
     """Where in the input each position of the result lies. With no scale, it is the ratio of the lengths."""
     place, old, new = lift(iota([length]), DType.F64), _float(extent), _float(length)
-    factor: Value | float = new / old if scale is None else scale
-    centered = (place + 0.5) / factor - 0.5
+    # With one division, a position that is a whole number is not rounded to just below it.
+    above, below = (new, old) if scale is None else (float(scale.numerator), float(scale.denominator))
+    centered = (place + 0.5) * below / above - 0.5
     match transform:
         case "half_pixel_symmetric":
-            return old / 2 * (1 - new / (old * factor)) + centered
+            return old / 2 * (1 - new * below / (old * above)) + centered
         case "pytorch_half_pixel":
             return where(new > 1, centered, 0.0)
         case "align_corners":
             return where(new > 1, place * (old - 1) / (new - 1), 0.0)
         case "asymmetric":
-            return place / factor
+            return place * below / above
         case "tf_half_pixel_for_nn":
-            return (place + 0.5) / factor
+            return (place + 0.5) * below / above
         case "tf_crop_and_resize":
             start, end = region
             covered = place * (end - start) * (old - 1) / (new - 1)
@@ -80,7 +81,7 @@ def _positions(
 
 def _targets(
     extents: Sequence[Index], scales: Known | None, lengths: Value | None, policy: str
-) -> list[tuple[Index, float | None]]:
+) -> list[tuple[Index, Fraction | None]]:
     """The new length of each axis, and its scale unless that follows from the lengths."""
     choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     if lengths is None or lengths.size == 0:
@@ -88,14 +89,15 @@ def _targets(
         if len(factors) != len(extents) or not all(0 < factor < math.inf for factor in factors):
             raise ValueError(f"it needs a size or a positive scale for each of {len(extents)} axes")
         ratios = map(Fraction, factors)
-        return [(n * r.numerator // r.denominator, float(r)) for n, r in zip(extents, ratios, strict=True)]
+        return [(n * r.numerator // r.denominator, r) for n, r in zip(extents, ratios, strict=True)]
     pairs = list(zip(extents, sizes(lengths), strict=True))
     if policy == "stretch":
         return [
-            (new, int(new) / int(old) if new.is_constant and old.is_constant else None) for old, new in pairs
+            (new, Fraction(int(new), int(old)) if new.is_constant and old.is_constant else None)
+            for old, new in pairs
         ]
-    scale = (min if policy == "not_larger" else max)(fixed(new) / fixed(old) for old, new in pairs)
-    return [(Index.of(int(scale * fixed(old) + 0.5)), scale) for old in extents]
+    scale = (min if policy == "not_larger" else max)(Fraction(fixed(new), fixed(old)) for old, new in pairs)
+    return [(Index.of(int(scale * fixed(old) + Fraction(1, 2))), scale) for old in extents]
 
 
 @converts("Resize")
@@ -132,9 +134,11 @@ def _resize(
         positions = _positions(transform, extent, length, scale, region)
         if mode != "nearest":
             filter = sampling.cubic(cubic_coeff_a) if mode == "cubic" else sampling.LINEAR
-            narrowing = min(scale or fixed(length) / fixed(extent), 1.0) if antialias else 1.0
+            narrowing = min(float(scale or fixed(length) / fixed(extent)), 1.0) if antialias else 1.0
             result = sampling.resample(result, axis, positions, filter, narrowing, bool(exclude_outside))
-        elif scale and scale.is_integer() and transform == "asymmetric" and nearest_mode in (None, "floor"):
+        elif (
+            scale and scale.denominator == 1 and transform == "asymmetric" and nearest_mode in (None, "floor")
+        ):
             result = repeat(result, int(scale), axis)
         else:
             rounding = _ROUNDINGS[nearest_mode or ("ceil" if scale and scale < 1 else "floor")]
