@@ -364,11 +364,12 @@ class Capture:
         )
 
     def exact_types(self) -> dict[str, Node]:
-        """What `type(x)` is compared with in the functions that cannot be given our own `type`."""
+        """What `type(x)` is compared with in the user's functions that cannot be given our own `type`."""
         return {
             name: node
             for node in self.nodes
             if node.pinned and Place("global", "type") in node.edges
+            if not is_installed(sys.modules.get(node.item.__module__))
             for name in names_in(node.item.__code__).types
         }
 
