@@ -10,6 +10,7 @@ import threading
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -374,10 +375,34 @@ def test_writes_follow_the_strides_of_each_call(view, device):
     assert_same(ours, theirs)
 
 
-def test_a_transposed_argument_is_permuted_in_the_graph():
-    text = tk.jit(lambda x: x + 1).lower(normal(3, 5).T).text("graph")
-    assert "%x: f32[3, 5]" in text
-    assert "tolk.permute" in text
+def test_a_transposed_argument_is_read_in_place(monkeypatch):
+    monkeypatch.setattr("tolk_mlir.runtime.cpu.dense", lambda array, buffer: array)
+    x, compiled = normal(3, 5).T, tk.jit(lambda x: x.cumsum(0))
+    compiled.lower(x)
+    np.testing.assert_allclose(compiled(x), x.cumsum(0), 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (3, 5)])
+def test_a_program_lowered_for_a_transposed_array_takes_it_as_indexed(shape, tmp_path):
+    x, first_row = normal(*shape).T, tk.jit(lambda x: x[0] * 2)
+    first_row(x)
+    tk.export(first_row.lower(x), tmp_path / "f.tolk")
+    for run in (first_row.lower(x).run, tk.load(tmp_path / "f.tolk")):
+        for given in (x, x.copy()):
+            np.testing.assert_array_equal(run(given), x[0] * 2)
+
+
+@pytest.mark.parametrize(
+    ("strides", "overlaps"), [((8, 8), True), ((0, 8), True), ((8, 16), True), ((16, 24), False)]
+)
+def test_a_write_to_an_array_that_overlaps_itself_is_refused(strides, overlaps):
+    def mark(x):
+        x[0, 1] = 5
+
+    base = np.zeros(9)
+    with pytest.raises(tk.outcome.InvalidProgram, match="share memory") if overlaps else nullcontext():
+        tk.jit(mark)(np.lib.stride_tricks.as_strided(base, (3, 2), strides))
+    assert list(np.flatnonzero(base)) == ([] if overlaps else [3])
 
 
 def test_other_byte_orders_and_libraries():

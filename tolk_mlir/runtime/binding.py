@@ -73,10 +73,18 @@ class Binder:
             array, name = arrays[position], self.inputs[position].name
             if not isinstance(array, np.ndarray) or not array.flags.writeable:
                 raise refuse("writeable", f"{name} is written to, so it must be a writeable array")
+            if _overlaps_itself(array):
+                raise refuse("overlap", f"{name} is written to, and some of its elements share memory")
             for number, other in enumerate(arrays):
                 if number != position and isinstance(other, np.ndarray) and np.shares_memory(array, other):
                     detail = f"{name} is written to, and shares memory with {self.inputs[number].name}"
                     raise refuse("overlap", detail)
+
+
+def _overlaps_itself(array: npt.NDArray[Any]) -> bool:
+    """Two elements first differ along some axis. Move them until one of them is at its start."""
+    parts = (array[(0,) * axis] for axis in range(array.ndim if array.size else 0))
+    return not array.flags.c_contiguous and any(np.shares_memory(part[:1], part[1:]) for part in parts)
 
 
 def dense(array: npt.NDArray[Any], buffer: Buffer) -> npt.NDArray[Any]:

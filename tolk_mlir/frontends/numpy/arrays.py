@@ -1,8 +1,9 @@
 """How the caller's arrays become arguments of the graph.
 
 A dense array is an argument as it is, and so is any other that the runtime will copy. A transposed dense
-array is passed as its base, and permuted in the graph. Arrays that share memory, when one of them is written
-to, are passed as the one stretch of memory that holds them all, and each is a view of that.
+array is passed as its base and permuted in the graph, unless the program is for others to call. Arrays that
+share memory, when one of them is written to, are passed as the one stretch of memory that holds them all, and
+each is a view of that.
 """
 
 from __future__ import annotations
@@ -94,8 +95,9 @@ class Arrays:
     """The arrays of one trace."""
 
     def __init__(
-        self, trace: Trace, nodes: Sequence[Node], dynamic: Mapping[Node, Mapping[int, str]]
+        self, trace: Trace, nodes: Sequence[Node], dynamic: Mapping[Node, Mapping[int, str]], permute: bool
     ) -> None:
+        self.permute, self.any_transposed = permute, False
         self.trace, self.nodes, self.sources = trace, nodes, list[Source]()
         self.variables = [self._on_host(node) for node in nodes]
         self.items = [trace.recipe.evaluate(variable) for variable in self.variables]
@@ -172,7 +174,8 @@ class Arrays:
         recipe, order = self.trace.recipe, transposition(item)
         if item.ndim > 1:
             recipe.check(f"{recipe.constant(transposition)}({variable}) == {order}", variable)
-        if order is None:
+        self.any_transposed |= order is not None
+        if order is None or not self.permute:
             tracer = self._owner(members, shape, variable)
             if not item.flags.c_contiguous:
                 tracer.given_strides = item.strides

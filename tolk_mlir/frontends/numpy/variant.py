@@ -46,6 +46,8 @@ class Variant:
     """From the program's results and those needs, what the function returns."""
     shortcut: Callable[..., Any]
     """Both around `Executable.attempt`, its third argument, to which it leaves the checks of plain arrays."""
+    permutes: bool | None
+    """Whether it takes a transposed array as its base. None if it has no such array."""
 
 
 class _Overlap(BaseException):
@@ -59,6 +61,7 @@ def trace_call(
     kwargs: dict[str, Any],
     dynamic: Dynamic,
     history: dict[str, Any],
+    permute: bool = True,
 ) -> tuple[Variant, Any]:
     """The variant, and what its `gather` gives for this call. `history` has the numbers of earlier traces."""
     constants: set[str] = set()
@@ -66,7 +69,9 @@ def trace_call(
     while True:
         try:
             with compiling(), remarks.collect() as found:
-                return _Tracing(function, args, kwargs, dynamic).run(history, constants, groups, found)
+                return _Tracing(function, args, kwargs, dynamic, permute).run(
+                    history, constants, groups, found
+                )
         except NeedsContents as needed:
             constants, groups = constants | needed.paths, []
         except _Overlap as overlap:
@@ -75,9 +80,14 @@ def trace_call(
 
 class _Tracing:
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: Dynamic
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        dynamic: Dynamic,
+        permute: bool,
     ) -> None:
-        self.recipe, self.dynamic = Recipe(args, kwargs), dynamic
+        self.recipe, self.dynamic, self.permute = Recipe(args, kwargs), dynamic, permute
         symbols = [symbol for axes in dynamic.values() for symbol in axes.values()]
         self.trace = NumPyTrace(getattr(function, "__name__", type(function).__name__), self.recipe, symbols)
         self.capture = Capture(self.recipe, function, _labels(function, len(args)), bool(dynamic))
@@ -140,6 +150,7 @@ class _Tracing:
             gather,
             recipe.function(f"results, {needs}", body, checked=False),
             recipe.function("args, kwargs, attempt", attempt, trusting=set(trace.inputs.values())),
+            self.permute if arrays.any_transposed else None,
         )
         return variant, recipe.evaluate(f"({inputs}), ({needs})")
 
@@ -200,7 +211,7 @@ class _Tracing:
             if root.label in self.dynamic
             for leaf in _leaves(root)
         }
-        arrays = Arrays(self.trace, nodes, symbols)
+        arrays = Arrays(self.trace, nodes, symbols, self.permute)
         tracers = arrays.tracers(groups)
         if self.capture.compares_identities and len(nodes) > 1:
             firsts = _firsts(*(node.item for node in nodes))

@@ -35,7 +35,9 @@ class _Variants:
         self.known: dict[Any, list[tuple[Variant, Lowered]]] = {}
         self.history: dict[str, Any] = {}
 
-    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, Lowered, Any]:
+    def find(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], permute: bool = True
+    ) -> tuple[Variant, Lowered, Any]:
         shapes = (
             ()
             if self.dynamic
@@ -45,10 +47,10 @@ class _Variants:
         # Equal shapings are one object, which is never freed.
         key = id(settings.shaping(gpu)), settings.DISALLOW_BROADCAST.value, shapes
         for variant, lowered in self.known.get(key, ()):
-            if (gathered := variant.gather(args, kwargs)) is not MISS:
+            if variant.permutes in (None, permute) and (gathered := variant.gather(args, kwargs)) is not MISS:
                 return variant, lowered, gathered
         with public_errors():
-            variant, gathered = trace_call(self.function, args, kwargs, self.dynamic, self.history)
+            variant, gathered = trace_call(self.function, args, kwargs, self.dynamic, self.history, permute)
         lowered = compile_module(
             variant.module, self.device, self.pipeline, remarks=variant.remarks, captured=True
         )
@@ -110,7 +112,8 @@ def jit(
         return variant.rebuild(lowered.run(*inputs), *needs)
 
     def lower(*args: Any, **kwargs: Any) -> Lowered:
-        return variants.find(args, kwargs)[1]
+        # Whoever runs or exports this passes arrays as they are indexed, whatever the layout of these.
+        return variants.find(args, kwargs, permute=False)[1]
 
     update_wrapper(call, fn, updated=())
     vars(call).update({"lower": lower, ORIGINAL: fn})
