@@ -54,7 +54,7 @@ def test_a_planted_overrun_is_found():
 
 
 def test_a_failure_shrinks_to_its_line():
-    program = next(p for p in map(generate, range(100)) if len(p.lines) > 4 and "np.pad" in p.lines[2])
+    program = next(p for p in map(generate, range(1000)) if len(p.lines) > 4 and "np.pad" in p.lines[2])
     small = shrink(replace(program, symbols=()), lambda candidate: "np.pad" in candidate.source)
     assert len(small.lines) == 1
 

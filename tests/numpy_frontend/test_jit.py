@@ -387,7 +387,7 @@ def test_a_program_lowered_for_a_transposed_array_takes_it_as_indexed(shape, tmp
     x, first_row = normal(*shape).T, tk.jit(lambda x: x[0] * 2)
     first_row(x)
     tk.export(first_row.lower(x), tmp_path / "f.tolk")
-    for run in (first_row.lower(x).run, tk.load(tmp_path / "f.tolk")):
+    for run in (first_row.lower(x), tk.load(tmp_path / "f.tolk")):
         for given in (x, x.copy()):
             np.testing.assert_array_equal(run(given), x[0] * 2)
 
