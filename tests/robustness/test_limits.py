@@ -83,7 +83,7 @@ def test_an_endless_loop_ends(monkeypatch):
         while True:
             x = x + x
 
-    monkeypatch.setattr("tolk_mlir.ops.graph.MOST_GRAPH_OPS", 500)
+    monkeypatch.setattr("tolk_mlir.frontends.numpy.trace.Trace.most_ops", 500)
     with pytest.raises(InvalidProgram, match="at most 500 ops"):
         tk.jit(endless)(X)
 

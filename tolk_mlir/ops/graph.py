@@ -80,6 +80,8 @@ def current() -> Graph:
 class Graph:
     """A function being built. A front end subclasses it to let its own objects stand for values and sizes."""
 
+    most_ops = MOST_GRAPH_OPS
+
     def __init__(self, name: str = "main") -> None:
         self.name = identifier(name)
         self.block = Block()
@@ -146,8 +148,8 @@ class Graph:
         /,
         **properties: Any,
     ) -> Operation:
-        if len(self._ops) >= MOST_GRAPH_OPS:
-            refuse("limit", f"a graph may have at most {MOST_GRAPH_OPS:,} ops: compile one step of the loop")
+        if len(self._ops) >= self.most_ops:
+            refuse("limit", f"a graph may have at most {self.most_ops:,} ops: compile one step of the loop")
         op = kind.make(operands, [*map(_within_limits, results)], **properties)
         self._ops[op] = self.prefix + op.name.removeprefix("tolk."), self.origin or user_location()
         return op

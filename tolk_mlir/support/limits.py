@@ -7,7 +7,9 @@ MOST_RANK = 64
 """As in NumPy."""
 MOST_ELEMENTS = 2**56
 """Of one tensor, stored or not, so that offsets in bytes fit 64 bits."""
-MOST_GRAPH_OPS = 100_000
+MOST_GRAPH_OPS = 250_000
+MOST_TRACED_OPS = 100_000
+"""Of a NumPy function, where a loop that runs away should be stopped soon."""
 MOST_NESTING = 64
 """Of regions, of an index expression in text, and of the containers that hold a function's arrays."""
 MOST_TERMS = 1000

@@ -22,6 +22,7 @@ from tolk_mlir.dialects.attributes import Tensor
 from tolk_mlir.frontends.numpy.recipe import Recipe, python_text
 from tolk_mlir.ops.graph import ACTIVE, Graph, identifier, refuse
 from tolk_mlir.ops.values import Value
+from tolk_mlir.support.limits import MOST_TRACED_OPS
 from tolk_mlir.support.location import Location
 
 
@@ -54,6 +55,8 @@ class Traced:
 
 
 class Trace(Graph):
+    most_ops = MOST_TRACED_OPS
+
     def __init__(self, name: str, recipe: Recipe, dynamic: Iterable[str]) -> None:
         super().__init__(name)
         self.recipe = recipe
