@@ -13,11 +13,11 @@ from functools import partial
 
 from xdsl.ir import Operation, SSAValue
 
-from tolk_mlir.algebra.index import ZERO, Condition, Index, ceil_div, maximum, minimum, product
+from tolk_mlir.algebra.index import ZERO, Condition, Index, ceil_div, maximum, minimum
 from tolk_mlir.algebra.layout import Layout, layout_size
 from tolk_mlir.dialects import kernel
 from tolk_mlir.passes.schedule.record import Layouts, Schedule
-from tolk_mlir.passes.tiling.runs import Runs, Subtotal, Trip, is_long
+from tolk_mlir.passes.tiling.runs import Runs, Subtotal, Trip, plan_runs
 from tolk_mlir.passes.tiling.scopes import Scope, State, Writer, innermost
 
 
@@ -131,8 +131,10 @@ class Loops:
         self, axes: Iterable[str], place: Place, state: State, body: Body, subtotal: Subtotal | None = None
     ) -> State:
         """With `subtotal`, the loops add up a sum, and take it in runs if it is long."""
-        steps = {axis: self.schedule.block(axis) for axis in self.ordered(axes)}
-        return self._summing(self._blocks, steps, self.extents, subtotal, place, state, body)
+        axes = self.ordered(axes)
+        steps = {axis: size for axis in axes if (size := self.schedule.block(axis))}
+        runs = plan_runs(subtotal, steps, self.extents, self.extents.__getitem__) if subtotal else {}
+        return _nest_in_runs(self._blocks, axes, runs, place, state, body)
 
     def tiles(
         self,
@@ -145,41 +147,8 @@ class Loops:
     ) -> State:
         """As `blocks`. With `padded`, an axis that is not peeled runs to the end of its capacity."""
         steps = {axis: layout_size(place.layouts.get(axis, ())) for axis in self.ordered(axes)}
-        lengths = {axis: self.capacity(axis) for axis in steps} if subtotal else {}
-        return self._summing(
-            partial(self._tiles, padded=padded), steps, lengths, subtotal, place, state, body
-        )
-
-    def _summing(
-        self,
-        loop: Callable[[str, Place, State, Body, Runs | None], State],
-        steps: Mapping[str, int | None],
-        lengths: Mapping[str, Index],
-        subtotal: Subtotal | None,
-        place: Place,
-        state: State,
-        body: Body,
-    ) -> State:
-        """Nest a `loop` for each axis, which goes through at most its length, a step at a time."""
-        runs: dict[str, Runs] = {}
-        if subtotal:
-            strides = {axis: step for axis, step in steps.items() if step}
-            trips = {axis: ceil_div(lengths[axis], step) for axis, step in strides.items()}
-            for axis, step in strides.items() if is_long(product(trips.values())) else ():
-                # The last block of a symbolic axis may have any number of tiles.
-                count = ceil_div(self.extents[axis], step)
-                if count.is_constant or not is_long(trips[axis]):
-                    count = trips[axis]
-                runs |= {axis: Runs.of(subtotal, count, step)} if count != 1 else {}
-
-        def enter(axis: str, place: Place, state: State, inner: Body) -> State:
-            def add_to(state: State) -> State:
-                return loop(axis, place, state, inner, runs.get(axis))
-
-            nested = axis in list(runs)[1:]
-            return runs[axis].subtotal(place.scope, state, add_to) if nested else add_to(state)
-
-        return _nest(enter, list(steps), place, state, body)
+        runs = plan_runs(subtotal, steps, self.extents, self.capacity) if subtotal else {}
+        return _nest_in_runs(partial(self._tiles, padded=padded), list(steps), runs, place, state, body)
 
     def _loop(
         self,
@@ -359,6 +328,25 @@ def _nest(
     if not axes:
         return body(place, state)
     return enter(axes[0], place, state, lambda inner, state: _nest(enter, axes[1:], inner, state, body))
+
+
+def _nest_in_runs(
+    loop: Callable[[str, Place, State, Body, Runs | None], State],
+    axes: Sequence[str],
+    runs: Mapping[str, Runs],
+    place: Place,
+    state: State,
+    body: Body,
+) -> State:
+    """Each loop of a long sum that lies inside another starts at zero too."""
+
+    def enter(axis: str, place: Place, state: State, inner: Body) -> State:
+        def add_to(state: State) -> State:
+            return loop(axis, place, state, inner, runs.get(axis))
+
+        return runs[axis].subtotal(place.scope, state, add_to) if axis in list(runs)[1:] else add_to(state)
+
+    return _nest(enter, axes, place, state, body)
 
 
 def moved(place: Place, scope: Scope) -> Place:

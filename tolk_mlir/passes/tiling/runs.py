@@ -9,11 +9,11 @@ docs/numerics.md gives. Where the count is symbolic, runs have a fixed length, a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tolk_mlir.algebra.index import ZERO, Index, ceil_div, minimum
+from tolk_mlir.algebra.index import ZERO, Index, ceil_div, minimum, product
 from tolk_mlir.passes.schedule.record import LONGEST_RUN
 from tolk_mlir.passes.tiling.scopes import Scope, State, Writer
 
@@ -26,10 +26,6 @@ vector sum, which costs short rows a tenth of their time.
 """
 
 
-def is_long(trips: Index) -> bool:
-    return not trips.is_constant or int(trips) > LONGEST_RUN
-
-
 @dataclass(frozen=True)
 class Runs:
     """How the loop along one axis of a sum is cut."""
@@ -37,16 +33,6 @@ class Runs:
     subtotal: Subtotal
     lengths: Sequence[int]
     """The trips in a run, from the outermost runs inwards."""
-
-    @staticmethod
-    def of(subtotal: Subtotal, trips: Index, terms: int) -> Runs:
-        """For a loop of `trips`, each of which adds `terms`."""
-        if trips.is_constant:
-            return Runs(subtotal, [max(LONGEST_RUN // 2, math.isqrt(int(trips)))] if is_long(trips) else [])
-        lengths = [1]
-        while lengths[0] * terms < _ENOUGH_TERMS:
-            lengths.insert(0, lengths[0] * LONGEST_RUN)
-        return Runs(subtotal, lengths[:-1])
 
     def loop(
         self, writer: Writer, outer: Scope, name: str, bounds: tuple[Index, Index], state: State, trip: Trip
@@ -72,3 +58,35 @@ class Runs:
             return writer.loop(scope, f"{name}_run", (ZERO, ceil_div(left, lengths[depth])), state, run)
 
         return level(0, ZERO, outer, state)
+
+
+def plan_runs(
+    subtotal: Subtotal, steps: Mapping[str, int], extents: Mapping[str, Index], most: Callable[[str], Index]
+) -> dict[str, Runs]:
+    """For nested loops, each of which takes the `most` points of its axis or fewer, a step at a time.
+
+    Empty if they have few trips between them.
+    """
+    trips = {axis: ceil_div(most(axis), step) for axis, step in steps.items()}
+    if not _is_long(product(trips.values())):
+        return {}
+    return {
+        axis: Runs(subtotal, _lengths(trips[axis], step, extents[axis].is_constant))
+        for axis, step in steps.items()
+        if trips[axis] != 1
+    }
+
+
+def _is_long(trips: Index) -> bool:
+    return not trips.is_constant or int(trips) > LONGEST_RUN
+
+
+def _lengths(trips: Index, terms: int, known: bool) -> list[int]:
+    if not _is_long(trips):
+        return []
+    if known:
+        return [max(LONGEST_RUN // 2, math.isqrt(int(trips)))]
+    lengths = [1]
+    while lengths[0] * terms < _ENOUGH_TERMS:
+        lengths.insert(0, lengths[0] * LONGEST_RUN)
+    return lengths[:-1]
