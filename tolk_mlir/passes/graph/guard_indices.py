@@ -8,6 +8,7 @@ result needs. NumPy raises `IndexError` for any of them. A materialised gather i
 
 from __future__ import annotations
 
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -15,10 +16,8 @@ from xdsl.dialects.builtin import UNKNOWN_LOC, ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import Index
 from tolk_mlir.dialects import tolk
-from tolk_mlir.dialects.attributes import Tensor
 from tolk_mlir.passes.graph.editor import Editor, functions_of, shape_of
 
 
@@ -30,24 +29,33 @@ class GuardIndicesPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions_of(op):
-            editor, whole = Editor(function), set[SSAValue]()
-            editor.location = UNKNOWN_LOC
-            for each in list(function.block.ops)[::-1]:
-                is_effect = not each.results or tolk.is_index_check(each)
-                if is_effect or (not whole.isdisjoint(each.results) and 0 not in shape_of(each.results[0])):
-                    whole.update(_read_whole(each))
-                elif isinstance(each, tolk.GatherOp | tolk.ScatterOp):
-                    editor.cursor = each
-                    array = each.input if isinstance(each, tolk.GatherOp) else each.base
-                    for index, extent in zip(each.indices, shape_of(array), strict=False):
-                        if not _is_whole_axis(index, extent):
-                            places = editor.make(
-                                tolk.IotaOp, (), Tensor(DType.I64, (extent,)), value=tolk.coordinates(1)[0]
-                            )
-                            editor.materialize(
-                                editor.make(tolk.GatherOp, [places, index], tolk.tensor_of(index))
-                            )
-                            whole.add(index)
+            _guard(function, set(function.block.ops))
+
+
+def guard_dropped(function: tolk.FuncOp, dropped: Sequence[SSAValue]) -> None:
+    """Keep the checks behind values that a rewrite has stopped reading, before dead ops are removed."""
+    behind = {value.owner for value in dropped}
+    for op in reversed(function.block.ops):
+        if op in behind:
+            behind.update(operand.owner for operand in op.operands)
+    _guard(function, behind)
+
+
+def _guard(function: tolk.FuncOp, among: Container[object]) -> None:
+    editor, whole = Editor(function), set[SSAValue]()
+    editor.location = UNKNOWN_LOC
+    for op in list(function.block.ops)[::-1]:
+        is_effect = not op.results or tolk.is_index_check(op)
+        if is_effect or (not whole.isdisjoint(op.results) and 0 not in shape_of(op.results[0])):
+            whole.update(_read_whole(op))
+        elif isinstance(op, tolk.GatherOp | tolk.ScatterOp) and op in among:
+            editor.cursor = op
+            array = op.input if isinstance(op, tolk.GatherOp) else op.base
+            for index, extent in zip(op.indices, shape_of(array), strict=False):
+                if not _is_whole_axis(index, extent):
+                    places = editor.iota(tolk.coordinates(1)[0], (extent,))
+                    editor.materialize(editor.make(tolk.GatherOp, [places, index], tolk.tensor_of(index)))
+                    whole.add(index)
 
 
 def _read_whole(op: Operation) -> list[SSAValue]:

@@ -18,8 +18,9 @@ from xdsl.passes import ModulePass
 
 from tolk_mlir.dialects import tolk
 from tolk_mlir.passes.graph import constants, contractions, identities, iotas
-from tolk_mlir.passes.graph.editor import Editor, functions_of
+from tolk_mlir.passes.graph.editor import Editor, functions_of, inputs_of
 from tolk_mlir.passes.graph.empty import is_empty, remove_empty
+from tolk_mlir.passes.graph.guard_indices import guard_dropped
 
 Rule = Callable[[Editor, Any], SSAValue | None]
 
@@ -63,6 +64,7 @@ class _Simplifier(Editor):
     def __init__(self, function: tolk.FuncOp) -> None:
         super().__init__(function)
         self._seen: dict[Hashable, Sequence[SSAValue]] = {}
+        self._dropped: list[SSAValue] = []
 
     def insert(self, op: Operation) -> Sequence[SSAValue]:
         super().insert(op)
@@ -85,6 +87,8 @@ class _Simplifier(Editor):
             return remove_empty(self, op)
         for rule in _rules_for(type(op)):
             if (value := rule(self, op)) is not None:
+                if value in op.operands:
+                    self._dropped += (each for each in op.operands if each is not value and inputs_of(each))
                 return [value]
         return None
 
@@ -95,6 +99,8 @@ class _Simplifier(Editor):
             elif isinstance(op, tolk.ReturnOp):
                 redundant = False
                 op.operands = [self.constant(0, tolk.tensor_of(v)) if is_empty(v) else v for v in op.operands]
+                if self._dropped:
+                    guard_dropped(self.function, self._dropped)
             else:
                 redundant = op.name.startswith("tolk.") and self._visit(op)[0] is not op.results[0]
             if redundant:
