@@ -204,6 +204,17 @@ class KernelBuilder:
         assert isinstance(owner, kernel.PositionOp)
         return Index.var(owner.variable.data)
 
+    def checks_indices_along(self, axis: str) -> bool:
+        """Whether some position so far varies along `axis`, and is not proved to be in range."""
+        for position in self._positions.values():
+            op = position.owner
+            assert isinstance(op, kernel.PositionOp)
+            if axis in named_of(position).axes:
+                value, extent = self._expression(op.operands[0].owner), op.extent.data
+                if value is None or not self.ranges.inside(value + extent, extent * 2):
+                    return True
+        return False
+
     def load(self, buffer: SSAValue, offset: Index, condition: Iterable[Index] = ()) -> SSAValue:
         dtype = buffer_of(buffer).dtype
         offset, condition = self.ranges.simplify(offset), self.ranges.condition(condition)

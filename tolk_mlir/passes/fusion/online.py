@@ -58,10 +58,15 @@ def online_contract(
         "total": build.broadcast(zero, rows),
         "weighted": build.broadcast(zero, axes_of((scores, values)) - {axis}),
     }
-    greatest, total, weighted = build.loop(kernel.FoldOp, axis, initial, step, _unmasked(scores))
+    # An index out of range must be noticed under the mask too.
+    needed = () if build.checks_indices_along(axis) else _unmasked(scores)
+    greatest, total, weighted = build.loop(kernel.FoldOp, axis, initial, step, needed)
     # The plain formula gives NaN for a row that is masked throughout. This is NaN there, and zero elsewhere.
     build.hint = "final"
     poison = build.apply("sub", greatest, greatest)
+    if not build.ranges.nonnegative(last := build.ranges.extents[axis] - 1):
+        # With no scores at all the maximum is -inf too, but the sums are zero.
+        poison = build.apply("select", build.test([last]), poison, zero)
     return greatest, build.apply("add", total, poison), build.apply("add", weighted, poison)
 
 
