@@ -216,6 +216,33 @@ def test_special_rows_give_the_plain_nan():
     np.testing.assert_array_equal(result, [[0, 0, 0.5, 0.5], *[[np.nan] * 4] * 3])
 
 
+@pytest.mark.parametrize("epsilon", [-0.0, 1e-9, 1e-3], ids=["none", "rounds to zero", "small"])
+def test_attention_over_no_keys_is_zero(epsilon, device):
+    def attend(s, v):
+        e = np.exp(s - s.max(-1, keepdims=True, initial=-np.inf))
+        return (e / (e.sum(-1, keepdims=True) + epsilon)) @ v
+
+    compiled = tk.jit(attend, device=device, dynamic={"s": {1: "n"}, "v": {0: "n"}})
+    np.testing.assert_array_equal(compiled(np.ones((3, 0), np.float16), np.ones((0, 4), np.float16)), 0)
+
+
+def test_a_product_that_is_asked_for_in_f64_is_summed_in_f64():
+    def attend(s, v):
+        return np.exp(s - s.max(-1, keepdims=True)).astype(np.float64) @ v.astype(np.float64)
+
+    values = np.full((8, 4), 2.0**127, np.float32)
+    np.testing.assert_array_equal(tk.jit(attend)(np.zeros((3, 8), np.float32), values), 2.0**130)
+
+
+def test_a_sum_that_is_asked_for_in_f64_is_summed_in_f64():
+    def attend(s, v):
+        e = np.exp(s - s.max(-1, keepdims=True))
+        return e @ v, e.sum(-1, dtype=np.float64)
+
+    _, total = tk.jit(attend)(np.float32([[0, -20]] * 3), normal(2, 4))
+    np.testing.assert_allclose(total - 1, np.exp(-20), rtol=1e-5)
+
+
 def weights_returned(q, k, v):
     p = softmax(scores(q, k))
     return p @ v, p
@@ -252,6 +279,15 @@ def two_axes(q, k, v):
     return np.einsum("bhqk,bhkd->bqd", softmax(scores(q, k), (1, 3)), v)
 
 
+def weights_rounded_on_purpose(q, k, v):
+    return softmax(scores(q, k)).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) @ v
+
+
+def sum_rounded_on_purpose(q, k, v):
+    e = weights(q, k)
+    return (e / e.sum(-1, keepdims=True).astype(np.float16)) @ v
+
+
 def wide_values(q, k, v):
     return plain(q, k, np.tile(v, 17))
 
@@ -267,6 +303,8 @@ def wide_values(q, k, v):
         (masked_afterwards, "masked after"),
         (scaled_late, "scale and mask them first"),
         (two_axes, "more than one axis"),
+        (weights_rounded_on_purpose, "rounded to e4m3"),
+        (sum_rounded_on_purpose, "rounded to f16"),
         (wide_values, "272 elements"),
     ],
 )

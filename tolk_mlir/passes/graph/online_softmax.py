@@ -16,15 +16,16 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
+from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.index import ONE, ZERO, Index, Shape, product, row_major
 from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Labels, Tensor
 from tolk_mlir.dialects.locations import location_of
 from tolk_mlir.dialects.provenance import bare, fused
-from tolk_mlir.passes.graph.editor import Editor, dtype_of, functions_of, replace_uses, shape_of
+from tolk_mlir.passes.graph.editor import Editor, dtype_of, functions_of, replace_uses, shape_of, widens
 from tolk_mlir.passes.graph.softmax_match import Declined, Guard, Matcher, Softmax
-from tolk_mlir.passes.graph.views import Element
+from tolk_mlir.passes.graph.views import Element, resolve, space_of
 from tolk_mlir.passes.precision.required import as_attention
 from tolk_mlir.support import remarks
 
@@ -48,16 +49,17 @@ class _Rewriter(Editor):
         width = product(extents[label] for label in labels.right if label not in labels.left)
         if not width.is_constant or int(width) > longest:
             raise Declined(f"a row of the result has {width} elements, where at most {longest} are held")
+        dtype = _working_type(op, softmax, values)
 
         rows = tuple(label for label in labels.left if label != key)
-        row_type = Tensor(softmax.dtype, tuple(extents[label] for label in rows))
+        row_type = Tensor(dtype, tuple(extents[label] for label in rows))
         self.location = bare(op.location)
-        scores = self.cast(self.view(*softmax.scores, shape_of(weights)), softmax.dtype)
+        scores = self.cast(self.view(*softmax.scores, shape_of(weights)), dtype)
         owners = [softmax.maximum.value.owner, *(total.value.owner for total in softmax.totals)]
         places = (bare(owner.location) for owner in dict.fromkeys(owners) if isinstance(owner, Operation))
         self.location = as_attention(op, scores, values)
         location = fused(*places, self.location)
-        types = [row_type, row_type, Tensor(softmax.dtype, op.tensor.shape)]
+        types = [row_type, row_type, Tensor(dtype, op.tensor.shape)]
         online = tolk.OnlineContractOp.make([scores, values], types, location, labels=labels)
         self.insert(online)
         self.replace(op, self.cast(self._finish(online, softmax, extents[key]), op.tensor.dtype))
@@ -75,6 +77,8 @@ class _Rewriter(Editor):
         result: SSAValue = online.weighted
         places = dict(zip(labels.result, tolk.coordinates(len(shape)), strict=True))
         renamed = {tolk.coordinate(axis): places.get(label, ZERO) for axis, label in enumerate(labels.left)}
+        requirements = self.function.requirements.data
+        may_be_empty = not keys.is_constant and all(each.value != keys - 1 for each in requirements)
         for step in softmax.steps:
             if isinstance(step, Guard):
                 position = [place.substitute(renamed) for place in step.condition.position]
@@ -84,7 +88,7 @@ class _Rewriter(Editor):
             total: SSAValue = online.total
             if step.adjustment:
                 total = self.apply(step.adjustment[0], total, step.adjustment[1])
-            elif not keys.is_constant and all(r.value != keys - 1 for r in self.function.requirements.data):
+            if may_be_empty and not (step.adjustment and step.adjustment[1]):
                 # The sum is at least 1, unless there are no keys: then the result must be 0, not 0/0.
                 total = self.apply("select", self.apply("eq", total, 0.0), 1.0, total)
             position = [places[label] for label in labels.left if label in places]
@@ -124,6 +128,16 @@ class _Rewriter(Editor):
         for op in early:
             self.insert(block.detach_op(op))
         self._erase_unused(reduction)
+
+
+def _working_type(op: tolk.ContractOp, softmax: Softmax, values: SSAValue) -> DType:
+    """The widest type that the program asked for. Declines where it asked for a rounding for its own sake."""
+    position, ranges = space_of(shape_of(values))
+    given = dtype_of(softmax.scores.value), dtype_of(resolve(Element(values, position), ranges, widens).value)
+    for dtype in sorted(softmax.dtypes, key=str):
+        if not any(widens(each, dtype) for each in given):
+            raise Declined(f"it is rounded to {dtype}, which holds neither the scores nor the values")
+    return max((each.computed_as for each in (*softmax.dtypes, op.tensor.dtype)), key=lambda each: each.bits)
 
 
 def _storage_order(old: Element, names: list[str], extents: Shape, ranges: Ranges) -> list[int] | None:

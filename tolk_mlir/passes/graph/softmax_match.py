@@ -47,8 +47,8 @@ class Softmax(NamedTuple):
     """The reductions that sum the weights, wherever they are used."""
     steps: list[Guard | Division]
     """What is done to whole rows between the exponential and the contraction, in order."""
-    dtype: DType
-    """The widest type from the subtraction on."""
+    dtypes: frozenset[DType]
+    """Every type that the weights or their sums pass through, from the subtraction on."""
 
 
 def _between_floats(source: DType, result: DType) -> bool:
@@ -66,6 +66,8 @@ class Matcher:
         self._key = tolk.coordinate(axis)
         self._axis = axis
         self._inner: list[SSAValue] = []
+        self._beside: list[SSAValue] = []
+        """The values on the way to and from a sum of the weights."""
 
     def match(self, only_axis: bool) -> Softmax | None:
         """None if the operand is nothing like a softmax. Raises `Declined` if it nearly is one."""
@@ -118,11 +120,15 @@ class Matcher:
         divisors = [step.total for step in steps if isinstance(step, Division)]
         if not all(self._is_total(divisor, element) for divisor in divisors):
             raise Declined("the weights are divided by something other than their sum along the summed axis")
-        dtype = max((dtype_of(value).computed_as for value in self._inner), key=lambda each: each.bits)
-        return Softmax(scores, maximum, self._totals(maximum, element, divisors), steps[::-1], dtype)
+        totals = self._totals(maximum, element, divisors)
+        return Softmax(
+            scores, maximum, totals, steps[::-1], frozenset(map(dtype_of, self._inner + self._beside))
+        )
 
     def _through(self, element: Element) -> Element:
-        return resolve(element, self.ranges, _between_floats)
+        found = resolve(element, self.ranges, _between_floats, self._beside)
+        self._beside.append(found.value)
+        return found
 
     def _near(self, element: Element) -> list[Element]:
         if not operator_of(element.value):
