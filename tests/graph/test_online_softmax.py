@@ -288,6 +288,11 @@ def sum_rounded_on_purpose(q, k, v):
     return (e / e.sum(-1, keepdims=True).astype(np.float16)) @ v
 
 
+def sum_in_eight_bits(q, k, v):
+    e, narrow = weights(q, k), ml_dtypes.float8_e4m3fn
+    return (e / e.sum(-1, keepdims=True).astype(narrow)) @ v.astype(narrow).astype(np.float32)
+
+
 def wide_values(q, k, v):
     return plain(q, k, np.tile(v, 17))
 
@@ -305,6 +310,7 @@ def wide_values(q, k, v):
         (two_axes, "more than one axis"),
         (weights_rounded_on_purpose, "rounded to e4m3"),
         (sum_rounded_on_purpose, "rounded to f16"),
+        (sum_in_eight_bits, "rounded to 8 bits"),
         (wide_values, "272 elements"),
     ],
 )

@@ -4,7 +4,8 @@
 
 This is flash attention, for any scores. Other uses of the maximum and the sum take `m` and `t`. The rule
 holds every edge from the subtraction to the contraction in f32 at the least. It applies where a row of the
-result is short enough to be kept in registers, and says in a remark why it leaves a near match alone.
+result is short enough to be kept in registers, and no edge is narrower than both the scores and the values.
+It says in a remark why it leaves a near match alone.
 """
 
 from __future__ import annotations

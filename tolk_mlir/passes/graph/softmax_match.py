@@ -66,8 +66,10 @@ class Matcher:
         self._key = tolk.coordinate(axis)
         self._axis = axis
         self._inner: list[SSAValue] = []
-        self._beside: list[SSAValue] = []
-        """The values on the way to and from a sum of the weights."""
+        self._dtypes: set[DType] = set()
+        """The types of the casts that have been looked through, at either end."""
+        self._row_dtypes: set[DType] = set()
+        """Those of them that a sum, or another value for a whole row, has had."""
 
     def match(self, only_axis: bool) -> Softmax | None:
         """None if the operand is nothing like a softmax. Raises `Declined` if it nearly is one."""
@@ -121,13 +123,18 @@ class Matcher:
         if not all(self._is_total(divisor, element) for divisor in divisors):
             raise Declined("the weights are divided by something other than their sum along the summed axis")
         totals = self._totals(maximum, element, divisors)
-        return Softmax(
-            scores, maximum, totals, steps[::-1], frozenset(map(dtype_of, self._inner + self._beside))
-        )
+        if any(dtype.bits == 8 for dtype in self._row_dtypes):
+            raise Declined("the sum of the weights is rounded to 8 bits")
+        dtypes = frozenset((*self._dtypes, *map(dtype_of, self._inner)))
+        return Softmax(scores, maximum, totals, steps[::-1], dtypes)
 
     def _through(self, element: Element) -> Element:
-        found = resolve(element, self.ranges, _between_floats, self._beside)
-        self._beside.append(found.value)
+        passed: list[SSAValue] = []
+        found = resolve(element, self.ranges, _between_floats, passed)
+        dtypes = set(map(dtype_of, (*passed, found.value)))
+        self._dtypes |= dtypes
+        if self._key not in found.variables:
+            self._row_dtypes |= dtypes
         return found
 
     def _near(self, element: Element) -> list[Element]:
