@@ -34,6 +34,7 @@ from tolk_mlir.passes.fusion.groups import Group
 from tolk_mlir.passes.fusion.network_sort import Network, network_for
 from tolk_mlir.passes.fusion.planner import Planner, stored_as
 from tolk_mlir.passes.fusion.storage import Slot, Step, coalesce
+from tolk_mlir.passes.graph.legalize_dtypes import computes
 from tolk_mlir.support import remarks
 
 
@@ -69,19 +70,11 @@ def _require_legal(function: tolk.FuncOp) -> None:
     for op in function.block.ops:
         if op.dialect_name() != "tolk":
             problem = f"{op.name} is not a graph op"
-        elif _computes(op) and tensor_of(op.operands[0]).dtype.is_narrow_float:
+        elif computes(op) and tensor_of(op.operands[0]).dtype.is_narrow_float:
             problem = f"{op.name} works on {tensor_of(op.operands[0]).dtype}: run tolk-legalize-dtypes first"
         else:
             continue
         raise CauseAt(Phase.TRANSFORM, InvalidInput("fusion", problem), location_of(op))
-
-
-def _computes(op: Operation) -> bool:
-    if isinstance(op, tolk.ElementwiseOp):
-        return op.OPERATOR.name not in kernel.ApplyOp.NARROW_OPERATORS
-    if isinstance(op, tolk.ScatterOp):
-        return op.kind.data != "set"
-    return isinstance(op, tolk.ReduceOp | tolk.ScanOp | tolk.SortOp)
 
 
 def _name(value: SSAValue) -> str:

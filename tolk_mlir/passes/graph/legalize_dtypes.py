@@ -56,7 +56,8 @@ def emulation_of(dtype: DType, emulated: frozenset[DType]) -> DType | None:
     return dtype
 
 
-def _computes(op: Operation) -> bool:
+def computes(op: Operation) -> bool:
+    """Whether `op` does more than move, select or convert its operands. Contractions are not counted."""
     if isinstance(op, tolk.ElementwiseOp):
         return op.OPERATOR.name not in ("cast", "bitcast", "select")
     if isinstance(op, tolk.ScatterOp):
@@ -76,7 +77,7 @@ class _Legalizer(Editor):
             if isinstance(op, tolk.ContractOp | tolk.OnlineContractOp):
                 if not self._emulated.isdisjoint(map(dtype_of, (*op.operands, *op.results))):
                     self.replace(op, *self._widen_contraction(op))
-            elif _computes(op):
+            elif computes(op):
                 if (wide := self._computed_as(dtype_of(op.operands[0]))) is not dtype_of(op.operands[0]):
                     self.replace(op, *self._widen(op, wide))
             elif isinstance(op, tolk.ELEMENTWISE["cast"]) and self._by_bits(op.operands[0], op.tensor.dtype):
