@@ -99,7 +99,8 @@ def test_operators(dtype, target, lanes):
     a, b = (padded(grid.ravel()) for grid in np.meshgrid(special(dtype), special(dtype)))
     wanted = operators_of(dtype)
     for (name, *_), actual in zip(wanted, load(elementwise(dtype, wanted, lanes), target)(a, b), strict=True):
-        expected = getattr(np, NUMPY_NAMES.get(name, name))(*(a, b)[: OPERATORS[name].arity])
+        operands = [a.view(f"u{a.itemsize}")] if name == "popcount" else (a, b)[: OPERATORS[name].arity]
+        expected = getattr(np, NUMPY_NAMES.get(name, name))(*operands)
         # Which of two zeros NumPy's maximum gives depends on the machine.
         told_apart = (a != 0) | (b != 0) | (name not in ("max", "min"))
         assert_same(actual[told_apart], expected[told_apart], name)

@@ -3,6 +3,7 @@
 An operator means what its NumPy ufunc does, on operands that already have one dtype. So integers wrap,
 `floordiv`, `mod` and `fmod` by an integer zero give 0, a shift by the width or more shifts everything out,
 and `max` and `min` propagate NaN. `pow` of integers with a negative exponent truncates the exact value.
+`popcount` counts the bits as they are stored, where NumPy counts those of the absolute value.
 """
 
 from __future__ import annotations

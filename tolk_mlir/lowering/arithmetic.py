@@ -80,8 +80,7 @@ def _unary(b: Builder, name: str, dtype: DType, value: Value) -> Value:
         case "abs":
             return b.select(value < 0, -value, value) if dtype.is_signed else value
         case "popcount":
-            # NumPy counts the bits of the absolute value.
-            return b.intrinsic("llvm.ctpop", value.type, _unary(b, "abs", dtype, value))
+            return b.intrinsic("llvm.ctpop", value.type, value)
         case "sqrt":
             return b.intrinsic("llvm.sqrt", value.type, value)
     if b.target.triple.startswith("x86") and "sse4.1" not in b.target.features:
