@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from tile_harness import RUNNABLE, load, module_text
 
+import tolk_mlir as tk
 from tests.fuzz.guard_pages import fenced
 from tolk_mlir.algebra.index import Index, bit_length, maximum, minimum
 
@@ -84,3 +85,32 @@ def check(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_access(seed):
     check(seed)
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_what_is_compared_or_divided_may_pass_64_bits(lanes):
+    n, j, most = Index.var("n"), Index.var("j"), 2**63 - 1
+    value = (n + j + most - 1) // most + (j - most * n) % 1001 + minimum(2**62 * j + n, 20)
+    test = (most - 4) * n - 2**62 * j * j - 2**62 * j - 1
+    text = module_text(
+        {"size": "in u8[n]", "y": "out i64[4]", "z": "out bool[4]"},
+        f"dims (j = [register {4 // lanes}, vector {lanes}])",
+        f"""%value = tile.index {value} : i64<j>
+        %test = tile.test ({test} >= 0) : bool<j>
+        tile.store %value to %y[j]
+        tile.store %test to %z[j]""",
+    )
+    run = load(text)
+    for size in (0, 2, 5):
+        y, z = run(np.zeros(size, np.uint8))
+        points = [{"n": size, "j": lane} for lane in range(4)]
+        assert y.tolist() == [value.evaluate(point) for point in points]
+        assert z.tolist() == [test.evaluate(point) >= 0 for point in points]
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x[:, :: -(2**63)] + 1, lambda x: np.roll(x, 2**64 + 2, 1)], ids=["step", "roll"]
+)
+def test_huge_constants_beside_a_symbolic_size(function):
+    x = np.arange(35, dtype=np.float32).reshape(5, 7)
+    np.testing.assert_array_equal(tk.jit(function, dynamic={"x": {1: "n"}})(x), function(x))
