@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from tile_harness import RUNNABLE, load, lower, module_text
 
+import tolk_mlir as tk
 from tolk_mlir.algebra.dtypes import DType
 from tolk_mlir.algebra.operators import OPERATORS, REDUCTIONS
 from tolk_mlir.lowering import arithmetic, cpu
@@ -104,6 +105,16 @@ def test_operators(dtype, target, lanes):
         # Which of two zeros NumPy's maximum gives depends on the machine.
         told_apart = (a != 0) | (b != 0) | (name not in ("max", "min"))
         assert_same(actual[told_apart], expected[told_apart], name)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:sm_80"])
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_every_bit_of_a_shift_count_matters(dtype, device):
+    counts = np.array([0, 1, 63, 64, 2**32, 2**32 + 3, -(2**40), -1]).astype(dtype)
+    values = np.full(8, -77).astype(dtype)
+    left, right = tk.jit(lambda a, b: (a << b, a >> b), device=device)(values, counts)
+    np.testing.assert_array_equal(left, values << counts)
+    np.testing.assert_array_equal(right, values >> counts)
 
 
 def rounded(value, dtype):

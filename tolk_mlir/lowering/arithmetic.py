@@ -126,6 +126,10 @@ def _shift(b: Builder, name: str, dtype: DType, value: Value, count: Value) -> V
     in_range = b.compare("ult", count, dtype.bits)
     if name == "shr" and dtype.is_signed:
         return b.binary("ashr", value, b.select(in_range, count, dtype.bits - 1))
+    if dtype.bits == 64 and b.target.family != "cpu" and count.constant is None:
+        # LLVM 22 would leave the range check to PTX's shift, which sees only the count's low 32 bits.
+        value, count = b.select(in_range, value, 0), count & 63
+        return value << count if name == "shl" else value >> count
     return b.select(in_range, value << count if name == "shl" else value >> count, 0)
 
 
