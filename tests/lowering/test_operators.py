@@ -220,3 +220,19 @@ def test_dot_in_loops(factor, total, target):
     for n in (0, 1, 8, 13):
         a, b = rng.integers(-100, 100, (6, n)), rng.integers(-100, 100, (n, 32))
         np.testing.assert_array_equal(run(a.astype(factor.numpy), b.astype(factor.numpy))[0], a @ b)
+
+
+@pytest.mark.parametrize("lanes", [1, 4, 16])
+def test_aarch64_selects_where_a_maximum_would_keep_a_signalling_nan(lanes):
+    text = module_text(
+        {"x": "in f32[16]", "y": "out f32[16]"},
+        f"dims (t = [vector {lanes}])",
+        """%x.1 = tile.load %x[t] : f32<t>
+        %one = tile.constant 1.0 : f32
+        %above = tile.apply gt %x.1, %one : bool<t>
+        %kept = tile.apply select %above, %x.1, %one : f32<t>
+        tile.store %kept to %y[t]""",
+    )
+    assembly = cpu.assembly(lower(text, "aarch64"), get_target("aarch64"))
+    assert "fcm" in assembly
+    assert "fmaxnm" not in assembly

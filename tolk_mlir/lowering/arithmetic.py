@@ -47,7 +47,13 @@ def is_plain(name: str, dtype: DType) -> bool:
 def apply(b: Builder, name: str, dtype: DType, operands: Sequence[Value]) -> Value:
     """`dtype` is that of the operands. A scalar beside vectors stands for itself in every lane."""
     if name == "select":
-        return b.select(*operands)
+        condition, *arms = operands
+        if arms[0].type.is_float and b.target.triple.startswith("aarch64"):
+            # LLVM would make `x > 1 ? x : 1` into `fmaxnm`, which gives NaN for a signalling NaN.
+            arms = [
+                b.intrinsic("llvm.arithmetic.fence", x.type, x) if x.constant is None else x for x in arms
+            ]
+        return b.select(condition, *arms)
     if len(operands) == 1:
         return _unary(b, name, dtype, operands[0])
     left, right = b.match(*operands)

@@ -20,7 +20,7 @@ from tolk_mlir.targets.description import Target
 _EVERYWHERE = re.compile(
     r"llvm\.(fabs|sqrt|fma|fmuladd|copysign|floor|ceil|trunc|rint|roundeven|(max|min)(imum|num)|[su](max|min)|abs"
     r"|ctpop|ctlz|cttz|bswap|fsh[lr]|[su](add|sub)\.sat|prefetch|expect|vector\.reduce\.(or|and|xor|add)"
-    r"|masked\.(load|store|gather|scatter))"
+    r"|masked\.(load|store|gather|scatter)|arithmetic\.fence)"
 )
 _BY_FEATURE = {
     "sse2": re.compile(r"llvm\.x86\.(sse\.sfence|sse2?\.(max|min)\.p[sd]|sse2\.pmadd\.wd)"),
