@@ -574,6 +574,24 @@ def test_one_dynamic_program_serves_every_size(function, device):
     )
 
 
+@pytest.mark.parametrize("formula", [lambda n: n * n * n, lambda n: n * n * n % 1000, lambda n: n * 2**50])
+def test_arithmetic_on_sizes_does_not_wrap(formula):
+    def shifted(x):
+        return x[:2] + formula(x.shape[0])
+
+    compiled = tk.jit(shifted, dynamic={"x": {0: "n"}})
+    for size in (7, 3_000_001, 9):
+        x = np.zeros(size, np.float32)
+        np.testing.assert_array_equal(compiled(x), shifted(x))
+
+
+@pytest.mark.parametrize("triangle", [np.tril, np.triu])
+def test_a_diagonal_may_be_any_integer(triangle):
+    compiled, x = tk.jit(lambda x, k: triangle(x, k)), np.ones((3, 3))
+    for k, alike in ((2**63 - 1, 9), (1, 1), (0, 0), (2**63 - 2, 9), (-(2**63), -9), (-1, -1)):
+        np.testing.assert_array_equal(compiled(x, k), triangle(x, alike))
+
+
 def test_a_dynamic_size_raises_where_numpy_does():
     for function, size, error in (
         (lambda x: x.max(0), 0, ValueError),

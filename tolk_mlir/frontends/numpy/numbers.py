@@ -105,7 +105,7 @@ class Number(Traced):
                 or dtype is DType.I64
                 or compute(operator.le, compute(abs, self), dtype.highest)
             )
-            if fits:
+            if fits and self._is_exact_in_a_word(self._index):
                 return iota((), self._index)
         kind = type(self.example)
         dtype = dtype_of(kind) if issubclass(kind, np.generic) else dtype or default_dtype(kind)
@@ -117,6 +117,16 @@ class Number(Traced):
             array = recipe.bind(f"np.asarray({text}, {recipe.constant(dtype.numpy)})")
             self._inputs[dtype] = self.graph.add_input(self.label, Tensor(dtype, ()), array)
         return self._inputs[dtype]
+
+    def _is_exact_in_a_word(self, index: Index) -> bool:
+        """Whether a program, which wraps at 64 bits, gets Python's value. Later calls must answer alike."""
+        trace = self.graph
+        for part in (index, *(argument for call in index.calls() for argument in call.args)):
+            if not (part.is_constant or part.atom):
+                if abs(part.evaluate(trace.examples)) >= 2**63:
+                    return False
+                trace.recipe.check(f"abs({python_text(part, trace.symbols)}) < {2**63}")
+        return True
 
     def fixed(self) -> Any:
         """The plain value, in a program that serves no other."""

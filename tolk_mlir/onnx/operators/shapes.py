@@ -222,8 +222,8 @@ def _eye_like(x: Value, k: int, dtype: int | None = None) -> Value:
 @converts("Trilu")
 def _triangle(x: Value, k: Value | None = None, *, upper: int) -> Value:
     rows, columns = (iota(x.shape[-2:], axis) for axis in (0, 1))
-    diagonal = rows if k is None else rows + reshape(k, ())
-    return where(columns >= diagonal if upper else columns <= diagonal, x, full((), 0, x.dtype))
+    above, diagonal = columns - rows, 0 if k is None else reshape(k, ())
+    return where(above >= diagonal if upper else above <= diagonal, x, full((), 0, x.dtype))
 
 
 @converts("DepthToSpace")
