@@ -70,7 +70,16 @@ def test_past_failure(line, symbols):
     assert_right(Program({"a0": np.arange(5) * 2 - 3}, (line,), ("v0",), symbols), *STAGES)
 
 
-@pytest.mark.parametrize("source", ["np.ones_like(x)", "np.exp(np.ones_like(x))", "x[:0]", "x * 0 + x.sum()"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "np.ones_like(x)",
+        "np.exp(np.ones_like(x))",
+        "x[:0]",
+        "x * 0 + x.sum()",
+        "np.pad(x[:, None], ((0, 0), (1, 0)))[:, 0]",
+    ],
+)
 def test_an_index_is_checked_even_where_its_value_does_not_matter(source, device):
     gather = tk.jit(eval(f"lambda x, i: ({source})[i]", {"np": np}), device=device)
     with pytest.raises(IndexError):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from tolk_mlir.algebra.dtypes import DType
-from tolk_mlir.algebra.index import ZERO, Index, estimate, product
+from tolk_mlir.algebra.index import NEVER, ZERO, Index, estimate, product
 from tolk_mlir.algebra.operators import OPERATORS, REDUCTIONS
 from tolk_mlir.algebra.ranges import Ranges
 from tolk_mlir.dialects import kernel
@@ -33,6 +33,17 @@ class Access(NamedTuple):
         """Elements from one point of `axis` to the next; None if that varies, or is read at run time."""
         stride = None if axis in axes_of(self.op.using) else self.op.offset.data.stride(axis)
         return None if stride is None else estimate(stride)
+
+
+def _sources(ops: Iterable[Operation]) -> set[Operation]:
+    """These ops, and all that they read from. A loop reads what it yields and stores."""
+    found, pending = set[Operation](), list(ops)
+    while pending:
+        if (op := pending.pop()) not in found:
+            found.add(op)
+            pending += (value.owner for value in op.operands if isinstance(value.owner, Operation))
+            pending += (inner for region in op.regions for inner in region.ops if not inner.results)
+    return found
 
 
 class Outline:
@@ -58,6 +69,14 @@ class Outline:
                     self.effects[loop] = axes - {loop.axis.data}
                 else:
                     self.effects[access.op] = access.axes
+
+    def idle_positions(self) -> list[kernel.PositionOp]:
+        """Those on which no store depends, as in a gather of padding. Each must still check its index."""
+        positions = [
+            op for op in self.ops if isinstance(op, kernel.PositionOp) and op.condition.data != NEVER
+        ]
+        needed = _sources(self.effects) if positions else set()
+        return [op for op in positions if op not in needed]
 
     def axes(self, op: NamedOp) -> Axes:
         """The axes along which `op` does its work, those that it reduces included."""

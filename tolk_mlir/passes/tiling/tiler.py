@@ -59,6 +59,8 @@ class Tiler:
             new.name_hint = old.name_hint
 
         def task(place: Place, state: State) -> State:
+            for op in self.outline.idle_positions():
+                self._open(op.named.axes, place, partial(self.value, op.result))
             self._effects(list(self.outline.effects), place)
             return state
 
@@ -93,7 +95,7 @@ class Tiler:
     def _is_whole(self, op: Reduction) -> bool:
         return op.result not in self.schedule.staged and op.parent_op() is self.outline.function
 
-    def _open(self, axes: Axes, place: Place, body: Callable[[Place], None], padded: bool = False) -> None:
+    def _open(self, axes: Axes, place: Place, body: Callable[[Place], object], padded: bool = False) -> None:
         def in_tile(place: Place, state: State) -> State:
             body(place)
             return state
