@@ -46,6 +46,13 @@ def _sources(ops: Iterable[Operation]) -> set[Operation]:
     return found
 
 
+def _reads_state(op: Operation) -> bool:
+    """Whether it can be computed only inside its loop."""
+    loop = op.parent_op()
+    read = (value for each in _sources([op]) for value in each.operands)
+    return isinstance(loop, kernel.AxisLoopOp) and any(value.owner is loop.block for value in read)
+
+
 class Outline:
     def __init__(self, function: kernel.FuncOp) -> None:
         self.function = function
@@ -76,7 +83,7 @@ class Outline:
             op for op in self.ops if isinstance(op, kernel.PositionOp) and op.condition.data != NEVER
         ]
         needed = _sources(self.effects) if positions else set()
-        return [op for op in positions if op not in needed]
+        return [op for op in positions if op not in needed and not _reads_state(op)]
 
     def axes(self, op: NamedOp) -> Axes:
         """The axes along which `op` does its work, those that it reduces included."""
