@@ -13,3 +13,18 @@ kernel.func @product(%x: in f16[64, 256], %w: in f16[256, 64], %y: out f16[64, 6
   %narrow = kernel.apply cast %sum : f16<i, j>
   kernel.store %narrow to %y[64*i + j]
 }
+
+// Scratch with no rows is left as it is.
+tile.func @no_rows(%y: out f32[8]) dims (i = [register 8], k = [vector 4]) operations 0 {
+  %empty = tile.alloc : scratch f32[0]
+  %zero = tile.constant 0.0 : f32
+  %start = tile.broadcast %zero : f32<i>
+  tile.for t from 0 to 0 {
+    %row = tile.load %empty[8*i + k] : f32<i, k>
+    %sum = tile.dot %row, %row plus %start : f32<i>
+    tile.store %sum to %y[i]
+    tile.yield
+  }
+}
+// CHECK-LABEL: @no_rows
+// CHECK-NEXT: %empty = tile.alloc : scratch f32[0]

@@ -88,7 +88,7 @@ def _swizzle(function: tile.FuncOp, alloc: tile.AllocOp) -> None:
         or widest * buffer.dtype.itemsize > CHUNK
     ):
         return
-    if int(pitch) * buffer.dtype.itemsize % 32 == 0 and buffer.size % (8 * pitch) == 0:
+    if buffer.size != 0 and int(pitch) * buffer.dtype.itemsize % 32 == 0 and buffer.size % (8 * pitch) == 0:
         shape = (buffer.size // pitch, pitch)
         Rewriter.replace_op(
             alloc, staging.MatrixOp.make((), [Buffer("scratch", buffer.dtype, shape)], alloc.location)
