@@ -592,6 +592,11 @@ def test_a_diagonal_may_be_any_integer(triangle):
         np.testing.assert_array_equal(compiled(x, k), triangle(x, alike))
 
 
+def test_the_triangle_op_takes_any_diagonal_too():
+    compiled = tk.jit(lambda x, k: tk.ops.where(tk.ops.triangle(3, 3, k), x, 0.0))
+    assert [compiled(np.ones((3, 3)), k).sum() for k in (2**63 - 1, 0, 1, 2**63 - 2)] == [9, 6, 8, 9]
+
+
 def test_a_dynamic_size_raises_where_numpy_does():
     for function, size, error in (
         (lambda x: x.max(0), 0, ValueError),

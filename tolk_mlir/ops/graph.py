@@ -33,7 +33,7 @@ from tolk_mlir.dialects import tolk
 from tolk_mlir.dialects.attributes import Tensor, TensorType
 from tolk_mlir.dialects.syntax import SyntaxOp
 from tolk_mlir.outcome import Phase, Unsupported, raise_cause
-from tolk_mlir.support.limits import MOST_GRAPH_OPS
+from tolk_mlir.support.limits import MOST_ELEMENTS, MOST_GRAPH_OPS
 from tolk_mlir.support.location import Location, printable
 
 ACTIVE: ContextVar[Graph | None] = ContextVar("graph", default=None)
@@ -126,6 +126,11 @@ class Graph:
         if isinstance(size, Index):
             return size
         return Index.var(size) if isinstance(size, str) else Index.of(as_integer(size))
+
+    def diagonal(self, offset: Any) -> Index:
+        """Past every corner all diagonals are alike, and a row's number plus `sys.maxsize` would wrap."""
+        is_size = isinstance(offset, Index | str) or getattr(offset, "dynamic", False)
+        return self.extent(offset if is_size else max(-MOST_ELEMENTS, min(offset, MOST_ELEMENTS)))
 
     def unique(self, stem: str, numbered: bool = False) -> str:
         name = f"{stem}{self._names[f'{stem}#']}" if numbered else stem

@@ -276,7 +276,7 @@ def stack(parts: Sequence[Operand], axis: int = 0) -> Value:
 def triangle(rows: Any, columns: Any, offset: Any = 0) -> Value:
     """The mask that is true on and below a diagonal."""
     shape = checked_shape((rows, columns))
-    return iota(shape, 1) <= iota(shape, tolk.coordinates(2)[0] + current().extent(offset))
+    return iota(shape, 1) <= iota(shape, tolk.coordinates(2)[0] + current().diagonal(offset))
 
 
 def placed(x: Value, before: Sequence[Index | int], shape: Shape, fill: Operand = 0) -> Value:

@@ -17,7 +17,6 @@ from tolk_mlir.frontends.numpy.trace import active
 from tolk_mlir.frontends.numpy.tracer import METHODS, Tracer, operand, traced
 from tolk_mlir.ops import movement, values
 from tolk_mlir.ops.values import Value, apply, dtype_of, iota, lift, where
-from tolk_mlir.support.limits import MOST_ELEMENTS
 
 
 @implements(np.full)
@@ -97,16 +96,9 @@ def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dty
     return (np.floor(result) if np.issubdtype(dtype, np.integer) else result).astype(dtype or kind)
 
 
-def _diagonal(k: Any) -> Any:
-    """Past every corner all diagonals are alike, and a row's number plus `sys.maxsize` would wrap."""
-    if (type(k) is Number and k.dynamic) or -MOST_ELEMENTS <= k <= MOST_ELEMENTS:
-        return k
-    return MOST_ELEMENTS if k > 0 else -MOST_ELEMENTS
-
-
 @implements(np.tri)
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Value:
-    return lift(movement.triangle(N, N if M is None else M, _diagonal(k)), dtype_of(dtype))
+    return lift(movement.triangle(N, N if M is None else M, k), dtype_of(dtype))
 
 
 @implements(np.eye)
@@ -114,7 +106,7 @@ def eye(
     N: Any, M: Any = None, k: Any = 0, dtype: Any = float, order: str = "C", *, device: Any = None
 ) -> Tracer:
     shape = (N, N if M is None else M)
-    on_diagonal = apply("eq", iota(shape, 1), iota(shape, coordinates(2)[0] + active().extent(_diagonal(k))))
+    on_diagonal = apply("eq", iota(shape, 1), iota(shape, coordinates(2)[0] + active().diagonal(k)))
     return Tracer(lift(on_diagonal, dtype_of(dtype)), ordered=order != "F")
 
 
@@ -126,7 +118,7 @@ def identity(n: Any, dtype: Any = None) -> Tracer:
 def _triangular(lower: bool, m: Any, k: Any = 0) -> Value:
     value = traced(m).value
     rows, columns = value.shape[-2:] if value.ndim > 1 else value.shape * 2
-    below, zero = movement.triangle(rows, columns, _diagonal(k if lower else k - 1)), lift(0, value.dtype)
+    below, zero = movement.triangle(rows, columns, k if lower else k - 1), lift(0, value.dtype)
     return where(below, value, zero) if lower else where(below, zero, value)
 
 
